@@ -1,0 +1,3 @@
+"""The OpenStack accelerator service."""
+
+__version__ = "1.0.0"

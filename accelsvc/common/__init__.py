@@ -1,0 +1,1 @@
+"""Options, request context, service start and stop, metrics."""

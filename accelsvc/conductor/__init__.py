@@ -1,0 +1,1 @@
+"""Keeps the database true to the agents, and Placement true to the database."""

@@ -1,0 +1,1 @@
+"""The schema, its migrations, and one module of queries per subject."""

@@ -1,0 +1,1 @@
+"""What accelsvc-manage does."""

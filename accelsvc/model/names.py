@@ -1,0 +1,49 @@
+"""Names in Placement. Profiles refer to them, so they are a stable interface."""
+
+import re
+
+OWNER_TRAIT = "OWNER_CYBORG"
+SHARE = "CUSTOM_ACCEL_SHARE"
+MEMORY = "CUSTOM_ACCEL_MEMORY_MB"
+MILLICORES = "CUSTOM_ACCEL_MILLICORES"
+CAPACITY_CLASSES = (MEMORY, MILLICORES)
+# A trait that starts so is ours to remove from our providers.
+DRIVER_TRAIT_PREFIXES = ("CUSTOM_PCI_", "CUSTOM_NVIDIA_", "CUSTOM_MDEV_", "CUSTOM_ACCEL_", "CUSTOM_FAKE_")
+# Nova deletes the unknown providers that have one, or mistakes them for its own.
+NOVA_TRAITS = ("COMPUTE_MANAGED_PCI_DEVICE", "OWNER_NOVA", "MISC_SHARES_VIA_AGGREGATE")
+MAX_PROVIDER_NAME = 200
+
+_CUSTOM = re.compile(r"CUSTOM_[A-Z0-9_]{1,248}")
+
+
+def is_custom(name: str) -> bool:
+    return _CUSTOM.fullmatch(name) is not None
+
+
+def custom(*parts: str) -> str:
+    """A custom trait or class from free text. It cannot be turned back into that text."""
+    return "CUSTOM_" + re.sub(r"[^A-Z0-9_]", "_", "_".join(parts).upper())[:248]
+
+
+def is_trait(name: str) -> bool:
+    import os_traits  # slow to import, and only needed for a standard name
+
+    return is_custom(name) or name in os_traits.get_traits()
+
+
+def is_resource_class(name: str) -> bool:
+    import os_resource_classes
+
+    return is_custom(name) or name in os_resource_classes.STANDARDS
+
+
+def size_trait(memory_mb: int, millicores: int = 0) -> str:
+    return f"CUSTOM_ACCEL_SIZE_{memory_mb}" + (f"_{millicores}" if millicores else "")
+
+
+def provider_prefix(root: str) -> str:
+    return f"{root}_accel_"
+
+
+def provider_name(root: str, address: str, *suffixes: str) -> str:
+    return provider_prefix(root) + "_".join(filter(None, (address, *suffixes)))

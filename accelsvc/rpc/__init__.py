@@ -1,0 +1,1 @@
+"""The versioned wire format, wake-ups and notifications."""

@@ -1,0 +1,91 @@
+"""The wire format over oslo.messaging. Only reports carry data; everything else is a wake-up."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import oslo_messaging as messaging
+from oslo_config import cfg
+
+from accelsvc.model.errors import ConfigError, Error, Unavailable
+from accelsvc.rpc import wire
+
+EXCHANGE = "accelsvc"
+
+
+class Bus:
+    """One process's connection to the broker. It connects on first use."""
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        messaging.set_transport_defaults(EXCHANGE)
+        try:
+            self._transport = messaging.get_rpc_transport(conf)
+        except (messaging.DriverLoadFailure, messaging.InvalidTransportURL, cfg.ConfigFileValueError):
+            # The library's message would show the password.
+            raise ConfigError(
+                f"{', '.join(conf.config_file)}: [DEFAULT] transport_url: not a URL such as rabbit://user:pw@host/"
+            ) from None
+        self._host: str = conf.host
+        # No retries: the sender has a timer of its own, and newer news by then.
+        self._conductors, self._agents = (
+            messaging.get_rpc_client(
+                self._transport, messaging.Target(topic=topic, version=wire.VERSION), retry=0
+            )
+            for topic in (wire.CONDUCTOR_TOPIC, wire.AGENT_TOPIC)
+        )
+
+    def report(self, report: wire.Report) -> wire.Reply:
+        with _delivering():
+            reply = self._conductors.call({}, "report", report=msgspec.to_builtins(report))
+        return msgspec.convert(reply, wire.Reply)
+
+    def wake_conductor(self) -> None:
+        with _delivering():
+            self._conductors.cast({}, "wake")
+
+    def wake_agent(self, host: str) -> None:
+        with _delivering():
+            self._agents.prepare(server=host).cast({}, "wake")
+
+    def conductor_server(self, conductor: wire.Conductor, wake: Callable[[], None]) -> Any:
+        return self._server(wire.CONDUCTOR_TOPIC, _Waking(wake), _Reporting(conductor))
+
+    def agent_server(self, wake: Callable[[], None]) -> Any:
+        return self._server(wire.AGENT_TOPIC, _Waking(wake))
+
+    def _server(self, topic: str, *endpoints: object) -> Any:
+        """An oslo.messaging server. Its `start` blocks for as long as the broker is down."""
+        target = messaging.Target(topic=topic, server=self._host)
+        return messaging.get_rpc_server(self._transport, target, list(endpoints))
+
+
+@contextmanager
+def _delivering() -> Iterator[None]:
+    try:
+        yield
+    except (messaging.MessagingException, OSError) as error:
+        raise Unavailable(f"no answer through the message broker: {error}") from error
+
+
+class _Waking:
+    target = messaging.Target(version=wire.VERSION)
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+
+    def wake(self, _context: object) -> None:
+        self._wake()
+
+
+class _Reporting:
+    target = messaging.Target(version=wire.VERSION)
+
+    def __init__(self, conductor: wire.Conductor) -> None:
+        self._conductor = conductor
+
+    def report(self, _context: object, report: object) -> Any:
+        try:
+            return msgspec.to_builtins(self._conductor.report(msgspec.convert(report, wire.Report)))
+        except (Error, msgspec.ValidationError) as error:
+            raise messaging.ExpectedException() from error
