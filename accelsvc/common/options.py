@@ -34,6 +34,17 @@ AGENT = [
     ),
     cfg.StrOpt("sysfs_root", default="/sys", help="Where sysfs is. With any other, nothing privileged runs."),
     cfg.StrOpt(
+        "health_file",
+        default="/run/accelsvc/health",
+        mutable=True,
+        help="A file in which a monitor lists unhealthy devices, one `ADDRESS reason` a line.",
+    ),
+    cfg.StrOpt(
+        "state_dir",
+        default="/var/lib/accelsvc",
+        help="Where drivers keep what must outlast a reboot. Only vendor-VFIO vGPUs need it.",
+    ),
+    cfg.StrOpt(
         "resource_provider_name",
         max_length=200,
         mutable=True,

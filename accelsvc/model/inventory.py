@@ -65,6 +65,10 @@ class Offer:
     def total(self) -> int:
         return min(self.capacity, MAX_PLACES, MAX_PLACES if self.limit is None else self.limit)
 
+    @property
+    def type_name(self) -> str:
+        return "pool" if self.pool else "".join(size.name or size.type_id for size in self.sizes)
+
     def same_kind(self, other: "Offer") -> bool:
         """Whether a guest of one would get the same thing from the other."""
         return self._kind() == other._kind()
@@ -104,10 +108,15 @@ class Device:
     occupants: tuple[Occupant, ...] = ()
     one_time_use: bool = False
     needs_cleaning: bool = True  # a released place waits for its driver's word
+    note: str | None = None  # what an operator should know although the device is offered
 
     @property
     def identity(self) -> tuple[str, str, str]:
         return self.address, self.vendor_id, self.product_id
+
+    @property
+    def is_present(self) -> bool:
+        return self.health not in (Health.MISSING, Health.NOT_READY)
 
     def offer(self, key: str) -> Offer | None:
         return next((offer for offer in self.offers if offer.key == key), None)
@@ -130,6 +139,8 @@ class Inventory:
     file_digest: str = ""
     failed_drivers: tuple[str, ...] = ()
     failed_addresses: tuple[str, ...] = ()
+    # Address, vendor and product of the hardware that no rule takes, to notice a card that was swapped.
+    unselected: tuple[tuple[str, str, str], ...] = ()
     root_names: tuple[str, ...] = ()  # candidates for Nova's root provider, best first
     agent_version: str = ""
 

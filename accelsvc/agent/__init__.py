@@ -1,0 +1,1 @@
+"""The service on each compute host. It has no database and no cloud credentials."""

@@ -1,0 +1,178 @@
+"""One look at a host: the drivers' devices, with the rules and the health marks applied."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from accelsvc.agent import selection
+from accelsvc.agent.selection import Choice
+from accelsvc.drivers import registry
+from accelsvc.drivers.base import Candidate, Driver, Host, Misconfigured
+from accelsvc.drivers.cards import withheld
+from accelsvc.drivers.sysfs import Sysfs
+from accelsvc.model import names
+from accelsvc.model.inventory import MAX_DEVICES, MAX_PLACES, Device, Health
+from accelsvc.model.rules import Rule
+
+LOG = logging.getLogger(__name__)
+_MAX_NAME = 64
+
+
+@dataclass(slots=True)
+class Scan:
+    devices: list[Device] = field(default_factory=list)
+    rules: dict[str, Rule] = field(default_factory=dict)  # which decided on each device, by its address
+    problems: list[str] = field(default_factory=list)
+    failed_drivers: list[str] = field(default_factory=list)
+    failed_addresses: list[str] = field(default_factory=list)
+
+
+class Scanner:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._drivers: dict[str, Driver] = {}
+
+    def driver(self, name: str) -> Driver:
+        if name not in self._drivers:
+            self._drivers.setdefault(name, registry.load(name)(self._host))
+        return self._drivers[name]
+
+    def scan(self, rules: Sequence[Rule], marks: Mapping[str, str]) -> Scan:
+        scan = Scan()
+        rules = [rule for rule in rules if rule.serves(self._host.name)]
+        wanted = [name for rule in rules for name in ([rule.driver] if rule.driver else registry.BUILT_IN)]
+        found = self.discover(wanted, scan)
+        for choice in selection.choose(rules, found, scan.failed_drivers):
+            if choice.driver in scan.failed_drivers:
+                scan.failed_addresses.append(choice.address)
+            elif choice.address not in scan.failed_addresses:
+                self._add(choice, marks, scan)
+        groups = {c.address: c.group for candidates in found.values() for c in candidates if c.group}
+        scan.devices = _one_guest_per_group(scan.devices, groups)
+        if surplus := scan.devices[MAX_DEVICES:]:
+            scan.problems.append(
+                f"a host can offer {MAX_DEVICES} devices; those from {surplus[0].address} on are left out"
+            )
+            del scan.devices[MAX_DEVICES:]
+        return scan
+
+    def discover(self, drivers: Iterable[str], scan: Scan) -> dict[str, list[Candidate]]:
+        self._host.sysfs = Sysfs(self._host.sysfs.root)
+        found = {}
+        for name in dict.fromkeys(drivers):
+            try:
+                candidates = list(self.driver(name).discover())
+                found[name] = [candidate for candidate in candidates if not candidate.error]
+            except Exception as error:
+                scan.failed_drivers.append(name)
+                scan.problems.append(_failure(f"the {name} driver failed", error))
+                continue
+            for bad in candidates:
+                if bad.error and bad.device_address not in scan.failed_addresses:
+                    scan.failed_addresses.append(bad.device_address)
+                    scan.problems.append(f"{bad.device_address} cannot be read: {bad.error}")
+        return found
+
+    def _add(self, choice: Choice, marks: Mapping[str, str], scan: Scan) -> None:
+        try:
+            device = _checked(self._describe(choice, scan), choice)
+        except Exception as error:
+            scan.failed_addresses.append(choice.address)
+            scan.problems.append(_failure(f"{choice.address} cannot be read", error))
+            return
+        reasons = {
+            address: f"excluded by rule {rule.number}" + (f": {rule.reason}" if rule.reason else "")
+            for address, rule in choice.excluded.items()
+        }
+        if choice.address in reasons:
+            device = replace(device, health=Health.BLOCKED, reason=reasons[choice.address])
+        elif choice.address.lower() in marks:
+            device = replace(device, health=Health.UNHEALTHY, reason=marks[choice.address.lower()])
+        reasons |= {
+            p.key: f"unhealthy: {marks[p.key.lower()]}" for p in device.places if p.key.lower() in marks
+        }
+        reasons.pop(choice.address, None)
+        scan.devices.append(_block_places(device, reasons))
+        scan.rules[choice.address] = choice.excluded.get(choice.address) or choice.rule or Rule()
+        for number, address in {rule.number: address for address, rule in choice.contested.items()}.items():
+            scan.problems.append(
+                f"rule {number} is not applied to {address}: its card {choice.address} is taken by "
+                f"rule {scan.rules[choice.address].number}, and a card is offered in one way only"
+            )
+
+    def _describe(self, choice: Choice, scan: Scan) -> Device:
+        driver, rule = self.driver(choice.driver), choice.rule
+        if rule is None:
+            return driver.identify(choice.address)
+        try:
+            device = driver.describe(choice.address, choice.selected, rule)
+        except Misconfigured as error:
+            if choice.address not in choice.excluded:
+                scan.problems.append(f"rule {rule.number} does not suit {choice.address}: {error}")
+            return withheld(driver.identify(choice.address), f"rule {rule.number}: {error}")
+        network = [names.custom(rule.physical_network)] if rule.physical_network else []
+        extra = tuple(
+            trait for trait in dict.fromkeys([*rule.traits, *network]) if trait != names.OWNER_TRAIT
+        )
+        offers = tuple(
+            replace(
+                offer,
+                resource_class=rule.resource_class or offer.resource_class,
+                limit=rule.count or offer.limit,
+                extra_traits=(*offer.extra_traits, *extra),
+            )
+            for offer in device.offers
+        )
+        return replace(device, offers=offers, one_time_use=rule.one_time_use or device.one_time_use)
+
+
+def _failure(what: str, error: Exception) -> str:
+    LOG.debug(what, exc_info=error)
+    return f"{what}: {' '.join(str(error).split())[:300] or type(error).__name__}"
+
+
+def _checked(device: Device, choice: Choice) -> Device:
+    """The conductor would refuse the host's whole report for one driver's mistake."""
+    device = replace(device, driver=choice.driver, address=choice.address)
+    device = msgspec.convert(msgspec.to_builtins(device), Device)
+    keys = [place.key for place in device.places]
+    if len(keys) > MAX_PLACES:
+        raise ValueError(f"it has {len(keys)} places, and the limit is {MAX_PLACES}")
+    if len(set(keys)) < len(keys) or len({offer.key for offer in device.offers}) < len(device.offers):
+        raise ValueError("two of its places or offers have the same key")
+    if long := [name for name in (device.address, *keys) if not 0 < len(name) <= _MAX_NAME]:
+        raise ValueError(f"the name {long[0]!r} does not have 1 to {_MAX_NAME} characters")
+    if device.health is not Health.OK and not device.reason:
+        raise ValueError(f"its driver calls it {device.health} without a reason")
+    for offer in device.offers:
+        if not names.is_resource_class(offer.resource_class):
+            raise ValueError(f"{offer.resource_class!r} is not a resource class")
+        for trait in (*offer.traits, *offer.extra_traits):
+            if trait in names.NOVA_TRAITS or not names.is_trait(trait):
+                raise ValueError(f"{trait!r} is not a trait that a device can have")
+    return device
+
+
+def _block_places(device: Device, reasons: Mapping[str, str]) -> Device:
+    hit = [place for place in device.places if place.key in reasons]
+    if not hit:
+        return device
+    places = tuple(replace(place, blocked=reasons.get(place.key, place.blocked)) for place in device.places)
+    device = replace(device, places=places)
+    return withheld(device, reasons[hit[0].key]) if len(hit) == len(places) else device
+
+
+def _one_guest_per_group(devices: list[Device], groups: Mapping[str, str]) -> list[Device]:
+    """The first function of an IOMMU group stands for it, in good health or not: a guest may hold it."""
+    owners: dict[str, str] = {}
+    result = []
+    for device in devices:
+        reasons = {}
+        if any(offer.handle_type == "PCI" for offer in device.offers):
+            for key in (place.key for place in device.places if place.key in groups):
+                if (owner := owners.setdefault(groups[key], key)) != key:
+                    reasons[key] = f"it shares its IOMMU group with {owner}, and a group goes to one guest"
+        result.append(_block_places(device, reasons))
+    return result

@@ -1,0 +1,170 @@
+"""Descriptions of YAML values. Each reads and checks a value, and gives its JSON Schema."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from accelsvc.agent.yamltext import Node, Wrong
+from accelsvc.model.rules import nearest
+
+MAX_TEXT = 255
+Schema = dict[str, Any]
+
+
+class Shape(Protocol):
+    def read(self, node: Node) -> Any: ...
+
+    def schema(self) -> Schema: ...
+
+
+@contextmanager
+def within(label: str) -> Iterator[None]:
+    try:
+        yield
+    except Wrong as wrong:
+        raise Wrong(wrong.line, f"{label}: {wrong.cause}") from None
+
+
+def _text(node: Node) -> str:
+    if not node.value:
+        raise Wrong(node.line, "has no value")
+    if not isinstance(node.value, str):
+        raise Wrong(node.line, "must be a single value")
+    if len(node.value) > MAX_TEXT:
+        raise Wrong(node.line, f"is longer than {MAX_TEXT} characters")
+    text = " ".join(node.value.split())
+    if not text.isprintable():
+        raise Wrong(node.line, f"{text!r} has an invisible character")
+    return text
+
+
+def _entries(node: Node) -> dict[str, Node]:
+    if not node.value:
+        raise Wrong(node.line, "is empty")
+    if not isinstance(node.value, dict):
+        raise Wrong(node.line, "must be `key: value` pairs, with a space after each colon")
+    return node.value
+
+
+@dataclass(frozen=True)
+class Text:
+    convert: Callable[[str], str] = str  # raises ValueError
+    numeric: bool = False  # other YAML tools may see a number in it
+
+    def read(self, node: Node) -> str:
+        try:
+            return self.convert(_text(node))
+        except ValueError as error:
+            raise Wrong(node.line, str(error)) from None
+
+    def schema(self) -> Schema:
+        return {
+            "type": ["string", "number"] if self.numeric else "string",
+            "minLength": 1,
+            "maxLength": MAX_TEXT,
+        }
+
+
+@dataclass(frozen=True)
+class Number:
+    least: int
+    most: int
+
+    def read(self, node: Node) -> int:
+        text = _text(node)
+        digits = re.fullmatch(r"\+?(0|[1-9][0-9]*)(\.0)?", text)
+        if not digits or not self.least <= int(digits[1]) <= self.most:
+            wanted = (
+                f"a whole number from {self.least} to {self.most}" if self.least < self.most else self.most
+            )
+            raise Wrong(node.line, f"must be {wanted}, not {text!r}")
+        return int(digits[1])
+
+    def schema(self) -> Schema:
+        return {"type": "integer", "minimum": self.least, "maximum": self.most}
+
+
+class Flag:
+    def read(self, node: Node) -> bool:
+        text = _text(node)
+        if text.lower() not in ("true", "yes", "on", "false", "no", "off"):
+            raise Wrong(node.line, f"must be true or false, not {text!r}")
+        return text.lower() in ("true", "yes", "on")
+
+    def schema(self) -> Schema:
+        return {"type": "boolean"}
+
+
+@dataclass(frozen=True)
+class Some:
+    """One value, or a list of them."""
+
+    item: Shape
+    may_be_empty: bool = False
+
+    def read(self, node: Node) -> tuple[Any, ...]:
+        nodes = node.value if isinstance(node.value, list) else [node]
+        if not (nodes or self.may_be_empty):
+            raise Wrong(node.line, "is an empty list; give a value or leave the key out")
+        return tuple(dict.fromkeys(self.item.read(each) for each in nodes))
+
+    def schema(self) -> Schema:
+        item = self.item.schema()
+        return {"anyOf": [item, {"type": "array", "items": item, "minItems": 0 if self.may_be_empty else 1}]}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Keys of the user's choosing. With a `default`, a list of the keys will do."""
+
+    key: Text
+    item: Shape
+    default: object = None
+
+    def read(self, node: Node) -> dict[str, Any]:
+        if self.default is not None and not isinstance(node.value, dict):
+            return dict.fromkeys(Some(self.key).read(node), self.default)
+        table = {}
+        for word, value in _entries(node).items():
+            key = self.key.read(Node(word, value.line))
+            if key in table:
+                raise Wrong(value.line, f"{key!r} is given twice")
+            with within(key):
+                table[key] = self.item.read(value)
+        return table
+
+    def schema(self) -> Schema:
+        table = {"type": "object", "additionalProperties": self.item.schema(), "minProperties": 1}
+        return table if self.default is None else {"anyOf": [table, Some(self.key).schema()]}
+
+
+@dataclass(frozen=True)
+class Record:
+    """Fixed keys, each with its shape and its description."""
+
+    fields: Mapping[str, tuple[Shape, str]]
+    build: Callable[..., Any] = dict
+    required: tuple[str, ...] = ()
+
+    def read(self, node: Node) -> Any:
+        values = {}
+        for word, value in _entries(node).items():
+            key = word.lower()
+            if key not in self.fields:
+                raise Wrong(value.line, f"unknown key {word[:MAX_TEXT]!r}; {nearest(word, self.fields)}")
+            if key in values:
+                raise Wrong(value.line, f"{key!r} is given twice")
+            with within(key):
+                values[key] = self.fields[key][0].read(value)
+        if missing := [key for key in self.required if key not in values]:
+            raise Wrong(node.line, f"{missing[0]} is missing")
+        return self.build(**values)
+
+    def schema(self) -> Schema:
+        properties = {
+            key: {"description": text} | shape.schema() for key, (shape, text) in self.fields.items()
+        }
+        required = {"required": list(self.required)} if self.required else {"minProperties": 1}
+        return {"type": "object", "properties": properties, "additionalProperties": False} | required

@@ -1,0 +1,1 @@
+"""Sysfs and a rule in, a device out. `base` is the interface."""

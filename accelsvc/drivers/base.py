@@ -1,0 +1,103 @@
+"""The driver interface. A driver is a subclass of `Driver` in the entry point group `accelsvc.drivers`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from accelsvc.drivers.sysfs import Sysfs
+from accelsvc.model.inventory import Cleanup, Device, Size
+from accelsvc.model.rules import Rule
+
+# The `blocked` of a place that waits for `Driver.prepare`.
+UNPREPARED = "the agent has yet to prepare it"
+
+
+class Misconfigured(Exception):
+    """A rule asks for what the driver or the card cannot do. The message is for the operator."""
+
+
+class NotClean(Exception):
+    """A place cannot be cleaned yet. The message says why, and stays the same while the cause does."""
+
+
+class Host:
+    """What a driver is told of the machine. It need not use any of it."""
+
+    def __init__(self, name: str, sysfs_root: Path, state_dir: Path) -> None:
+        self.name = name
+        self.state_dir = state_dir  # outlasts a reboot; may not exist yet
+        self.sysfs = Sysfs(sysfs_root)  # replaced before each scan, as it remembers what it has read
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """Something that a rule's `match` can select."""
+
+    address: str
+    card: str = ""  # address of the device that it is part of, if it is not one itself
+    vendor_id: str = ""
+    product_id: str = ""
+    pci_class: str = ""
+    parent: str = ""
+    group: str = ""  # candidates of one group cannot go to different guests as PCI devices
+    # A broad match passes over it: only its exact address, parent or product id selects it.
+    only_by_name: bool = False
+    accelerator: bool = True  # worth listing although no rule selects it
+    # Why it could not be read. Its device then keeps its last state.
+    error: str = field(default="", compare=False)
+
+    @property
+    def device_address(self) -> str:
+        return self.card or self.address
+
+
+class Driver(ABC):
+    """One instance lives as long as the agent. `clean` runs in threads of its own, the rest in one other."""
+
+    # Which of type, split, pool, geometry, physical_network, unmanaged and options its rules may have.
+    keys: ClassVar[frozenset[str]] = frozenset()
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+
+    @classmethod  # noqa: B027
+    def check(cls, rule: Rule) -> None:
+        """Raise `Misconfigured` for a rule that is wrong on any host. The whole file is then refused."""
+
+    @abstractmethod
+    def discover(self) -> Iterable[Candidate]:
+        """List what rules can select. Be quick and change nothing.
+
+        After an exception all of this driver's devices keep their last state.
+        """
+
+    @abstractmethod
+    def describe(self, address: str, selected: Sequence[Candidate], rule: Rule) -> Device:
+        """Say what one device offers, given those of its candidates that the rule selects.
+
+        Be quick and change nothing. List the places best first. The agent applies the rule's `count`,
+        `resource_class`, `traits` and `one_time_use`. `Misconfigured` blocks the device with its message;
+        after any other exception the device keeps its last state.
+        """
+
+    def identify(self, address: str) -> Device:
+        """The device without offers, for when it is excluded or its rule is wrong."""
+        return Device(driver="", address=address)
+
+    def types(self, address: str) -> Sequence[Size]:
+        """The types that `accelsvc-manage scan` lists for a device. It proposes the first."""
+        return ()
+
+    def prepare(self, device: Device, rule: Rule, held: bool) -> None:  # noqa: B027
+        """Make ready the places that `describe` blocked with `UNPREPARED`. Called until there are none.
+
+        While `held`, guests hold places of the device, running or not: take nothing from them.
+        """
+
+    def clean(self, cleanup: Cleanup) -> None:  # noqa: B027
+        """Make a released place fit for the next guest, or raise `NotClean` to be asked again.
+
+        It may be slow, and must be safe to repeat. The device may be gone or no longer selected.
+        """

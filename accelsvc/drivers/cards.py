@@ -1,0 +1,75 @@
+"""What the drivers of PCI cards have in common: finding functions, and saying what a card is."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from accelsvc.drivers.base import Candidate
+from accelsvc.drivers.sysfs import Function, Sysfs
+from accelsvc.model.inventory import Device, Health
+
+NVIDIA = "10de"
+ID_DATABASES = (Path("/usr/share/hwdata/pci.ids"), Path("/usr/share/misc/pci.ids"))
+_TYPES = {"03": "GPU", "02": "NIC", "0108": "SSD"}
+
+
+def candidates(sysfs: Sysfs) -> Iterator[Candidate]:
+    """Every PCI function. A VF is part of its PF, which is also its `parent`."""
+    for address in sysfs.addresses():
+        try:
+            function = sysfs.function(address)
+        except (OSError, ValueError) as error:
+            if sysfs.has(address):
+                yield Candidate(address, error=str(error))
+            continue
+        yield Candidate(
+            address,
+            card=function.physfn,
+            parent=function.physfn,
+            vendor_id=function.vendor_id,
+            product_id=function.product_id,
+            pci_class=function.pci_class,
+            group=function.group,
+            accelerator=function.is_accelerator and function.attribute("boot_vga") != "1",
+        )
+
+
+def identify(card: Function) -> Device:
+    device = Device(
+        driver="",
+        address=card.address,
+        vendor_id=card.vendor_id,
+        product_id=card.product_id,
+        type=next((name for prefix, name in _TYPES.items() if card.pci_class.startswith(prefix)), "PCI"),
+        model=model_name(card.vendor_id, card.product_id),
+        numa_node=card.numa_node,
+    )
+    if card.is_off_the_bus:
+        return withheld(device, "it has fallen off the PCI bus", Health.UNHEALTHY)
+    if len(card.address.partition(":")[0]) > 4:
+        return withheld(device, "Nova cannot attach a device in a PCI domain above ffff")
+    return device
+
+
+def withheld(device: Device, reason: str | None, health: Health = Health.BLOCKED) -> Device:
+    """The first reason found stands."""
+    if reason is None or device.health is not Health.OK:
+        return device
+    return replace(device, health=health, reason=reason)
+
+
+def not_ready(device: Device, reason: str) -> Device:
+    return withheld(device, reason, Health.NOT_READY)
+
+
+@functools.cache
+def model_name(vendor_id: str, product_id: str) -> str:
+    for path in ID_DATABASES:
+        if path.is_file():
+            _, _, rest = path.read_bytes().partition(f"\n{vendor_id}  ".encode())
+            products = re.split(rb"\n[^\t#\n]", rest, maxsplit=1)[0]
+            if found := re.search(f"\n\t{product_id}  (.+)".encode(), products):
+                return found[1].decode(errors="replace").strip()
+    return f"{vendor_id}:{product_id}"

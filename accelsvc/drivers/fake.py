@@ -1,0 +1,28 @@
+"""A device that needs no hardware, as Cyborg's tempest plugin expects it. Nova attaches nothing for it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from accelsvc.drivers.base import Candidate, Driver
+from accelsvc.model import pci
+from accelsvc.model.inventory import Device, Offer, Place
+from accelsvc.model.rules import Rule
+
+_FIRST_BUS = 0x0C
+
+
+class FakeDriver(Driver):
+    def discover(self) -> list[Candidate]:
+        return [Candidate("fake", vendor_id="abcd", product_id="abcd", accelerator=False)]
+
+    def identify(self, address: str) -> Device:
+        return Device("fake", address, "abcd", "abcd", "FPGA", "Fake device", needs_cleaning=False)
+
+    def describe(self, address: str, selected: Sequence[Candidate], rule: Rule) -> Device:
+        numbers = range(1, (rule.count or 16) + 1)
+        addresses = [f"0000:{_FIRST_BUS + n // 256:02x}:{n // 8 % 32:02x}.{n % 8}" for n in numbers]
+        return replace(
+            self.identify(address),
+            places=tuple(Place(key, pci.handle_fields(key)) for key in addresses),
+            offers=(Offer("FPGA", "TEST_PCI", len(addresses), traits=("CUSTOM_FAKE_DEVICE",)),),
+        )

@@ -1,0 +1,118 @@
+"""What every card with mdev types has in common: finding types by name, and naming places and offers."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from accelsvc.drivers.base import Misconfigured
+from accelsvc.drivers.sysfs import Mdev, MdevType, Parent, Sysfs
+from accelsvc.model import names, pci
+from accelsvc.model.inventory import Offer, Place, Pool, Size
+from accelsvc.model.rules import nearest
+
+
+@dataclass(frozen=True, slots=True)
+class Naming:
+    """How a driver calls its offers in Placement."""
+
+    resource_class: str
+    card_trait: str
+    type_traits: Callable[[MdevType], tuple[str, ...]]
+
+    def offer(self, kind: MdevType, capacity: int, key: str = "", blocked: str | None = None) -> Offer:
+        size = Size(kind.id, kind.name, kind.memory_mb, max_count=capacity)
+        traits = self.type_traits(kind)
+        return Offer(self.resource_class, "MDEV", capacity, key, None, traits, sizes=(size,), blocked=blocked)
+
+    def pool_offer(self, pool: Pool, sizes: list[Size], blocked: str | None = None) -> Offer:
+        by_trait: dict[str, Size] = {}
+        for size in sizes:
+            twin = by_trait.setdefault(names.size_trait(size.memory_mb, size.millicores), size)
+            if twin is not size:
+                raise Misconfigured(
+                    f"pool: {twin.name or twin.type_id} and {size.name or size.type_id} cost the same, "
+                    "so a profile could not choose between them"
+                )
+        return Offer(
+            names.SHARE,
+            "MDEV",
+            max(size.max_count for size in sizes),
+            traits=(self.card_trait, *by_trait),
+            sizes=tuple(sizes),
+            pool=pool,
+            blocked=blocked,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The mdevs of some parents, and what each parent could still create at that same moment."""
+
+    mdevs: list[Mdev]
+    available: dict[str, dict[str, int]]  # by type, then by parent
+
+    @classmethod
+    def of(cls, parents: list[Parent], kinds: Iterable[MdevType]) -> "Reading":
+        type_ids = [kind.id for kind in kinds]
+        mdevs = [mdev for parent in parents for mdev in parent.mdevs()]
+        for _ in range(5):
+            available = {t: {parent.name: parent.available(t) for parent in parents} for t in type_ids}
+            before, mdevs = mdevs, [mdev for parent in parents for mdev in parent.mdevs()]
+            if before == mdevs:
+                return cls(mdevs, available)
+        raise OSError("its mdevs kept changing while they were counted")
+
+    def room(self, kind: MdevType) -> int:
+        """How many more sysfs proves. VFs draw on one card, so their figures must not be added up."""
+        return max(self.available[kind.id].values())
+
+
+def parents_of(sysfs: Sysfs, address: str) -> list[Parent]:
+    """The device itself if it has types, or else all of its VFs if any of them has."""
+    if (own := sysfs.parent(address)).types:
+        return [own]
+    vfs = [sysfs.parent(vf) for vf in sysfs.function(address).vfs] if pci.is_address(address) else []
+    return vfs if any(vf.types for vf in vfs) else []
+
+
+def short_name(name: str) -> str:
+    """`T4-2Q` for `GRID T4-2Q`."""
+    return name.removeprefix("GRID ").removeprefix("NVIDIA ")
+
+
+def find_type(types: Mapping[str, MdevType], wanted: str) -> MdevType:
+    """By id or by name, in any case."""
+    folded = wanted.lower()
+    found = [kind for kind in types.values() if kind.id.lower() in (folded, f"nvidia-{folded}")] or [
+        kind for kind in types.values() if folded in (kind.name.lower(), short_name(kind.name).lower())
+    ]
+    if len(found) > 1:
+        raise Misconfigured(f"type {wanted!r} could be {' or '.join(kind.id for kind in found)}; give the id")
+    if not found:
+        known = [name for kind in types.values() for name in (short_name(kind.name), kind.id) if name]
+        raise Misconfigured(f"it has no type {wanted!r}; {nearest(wanted, known)}")
+    return found[0]
+
+
+def find_types(types: Mapping[str, MdevType], wanted: Iterable[str]) -> dict[MdevType, str]:
+    """Each type, with the rule's word for it."""
+    found: dict[MdevType, str] = {}
+    for word in wanted:
+        if (first := found.setdefault(find_type(types, word), word)) != word:
+            raise Misconfigured(f"{first!r} and {word!r} are the same type")
+    return found
+
+
+def place(parent: Parent, shared: bool, blocked: str | None = None) -> Place:
+    address = pci.handle_fields(parent.name) if pci.is_address(parent.name) else {}
+    return Place(parent.name, {"parent": parent.name} | address, shared, blocked)
+
+
+def listed(parents: list[Parent]) -> list[Size]:
+    """The types of a card, those that it can create now first."""
+    kinds = next((parent.types for parent in parents if parent.types), {}).values()
+    reading = Reading.of(parents, kinds)
+    in_use = {mdev.type_id for mdev in reading.mdevs}
+    return [
+        Size(kind.id, kind.name, kind.memory_mb, max_count=kind.max_instance or reading.room(kind))
+        for kind in sorted(kinds, key=lambda kind: (kind.id not in in_use, not reading.room(kind)))
+    ]

@@ -1,0 +1,66 @@
+"""Which sets of MIG instances fit on a card. Sysfs does not show instances, so a rule declares them."""
+
+import re
+from collections.abc import Mapping
+
+from accelsvc.drivers.base import Misconfigured
+from accelsvc.drivers.mediated import short_name
+from accelsvc.drivers.sysfs import MdevType
+from accelsvc.model.rules import MigProfile
+
+# Board, compute slices, gigabytes, series and media extension: `A100-1-5CME`.
+_NAME = re.compile(r"(.+)-(\d)-(\d+)[A-Z]?(ME)?")
+
+
+def _eight_slots(slot_gb: int) -> dict[str, MigProfile]:
+    return {
+        f"1g.{slot_gb}gb": MigProfile((0, 1, 2, 3, 4, 5, 6), 1),
+        f"1g.{2 * slot_gb}gb": MigProfile((0, 2, 4, 6), 2),
+        f"2g.{2 * slot_gb}gb": MigProfile((0, 2, 4), 2),
+        f"3g.{4 * slot_gb}gb": MigProfile((0, 4), 4),
+        f"4g.{4 * slot_gb}gb": MigProfile((0,), 4),
+        f"7g.{8 * slot_gb}gb": MigProfile((0,), 8),
+    }
+
+
+# By the board's name in its vGPU types, from NVIDIA's MIG user guide.
+GEOMETRIES = {
+    "A30": {
+        "1g.6gb": MigProfile((0, 1, 2, 3), 1),
+        "2g.12gb": MigProfile((0, 2), 2),
+        "4g.24gb": MigProfile((0,), 4),
+    },
+    **dict.fromkeys(("A100", "A100X"), _eight_slots(5)),
+    **dict.fromkeys(("A100D", "A100DX", "H100", "H100XM"), _eight_slots(10)),
+}
+
+
+def is_backed(kind: MdevType) -> bool:
+    return _NAME.fullmatch(short_name(kind.name)) is not None
+
+
+def check(counts: Mapping[MdevType, int], extension: Mapping[str, MigProfile]) -> None:
+    layouts = {0}  # each a bit mask of taken slots
+    with_media = 0
+    for kind, count in counts.items():
+        if not (name := _NAME.fullmatch(short_name(kind.name))):
+            raise Misconfigured(
+                f"split: {kind.label} is not backed by MIG, and a card without MIG serves "
+                "one size at a time; use type or pool"
+            )
+        board, profile_name = name[1], f"{name[2]}g.{name[3]}gb"
+        if not (profile := {**GEOMETRIES.get(board, {}), **extension}.get(profile_name)):
+            raise Misconfigured(
+                f"the MIG profile {profile_name} of {board} is unknown; add it under geometry"
+            )
+        if 0 < kind.max_instance < count:
+            raise Misconfigured(f"the card takes at most {kind.max_instance} of {kind.label}, not {count}")
+        with_media += count if name[4] else 0
+        spots = [((1 << profile.width) - 1) << start for start in profile.starts]
+        for _ in range(count):
+            layouts = {taken | spot for taken in layouts for spot in spots if not taken & spot}
+    if with_media > 1:
+        raise Misconfigured("only one MIG instance of a card can have the media extension")
+    if not layouts:
+        wanted = " + ".join(f"{count} x {short_name(kind.name)}" for kind, count in counts.items())
+        raise Misconfigured(f"{wanted} do not fit in the card's MIG slots")

@@ -1,0 +1,101 @@
+"""Handing whole PCI functions to guests."""
+
+import os
+from dataclasses import replace
+
+from accelsvc.drivers import cards
+from accelsvc.drivers.base import NotClean
+from accelsvc.drivers.sysfs import Function, Sysfs, listing
+from accelsvc.model import pci
+from accelsvc.model.inventory import Device, Occupant, Offer, Place
+from accelsvc.model.rules import Rule
+
+OPEN = "a guest has it open"
+
+
+def describe(
+    sysfs: Sysfs,
+    card: Function,
+    functions: list[Function],
+    rule: Rule,
+    resource_class: str,
+    traits: tuple[str, ...],
+) -> Device:
+    """`functions` is the card itself, or some of its VFs."""
+    network = {"physical_network": rule.physical_network} if rule.physical_network else {}
+    obstacles = [_obstacle(sysfs, function, rule) for function in functions]
+    places = tuple(
+        Place(
+            function.address,
+            pci.handle_fields(function.address) | network,
+            blocked=obstacle or (OPEN if _in_use(sysfs, function) else None),
+        )
+        for function, obstacle in zip(functions, obstacles, strict=True)
+    )
+    occupants = tuple(
+        Occupant(name, mdev.uuid, mdev.type_id, offer=None)
+        for name in (card.address, *card.vfs)
+        for mdev in sysfs.parent(name).mdevs()
+    )
+    offer = Offer(resource_class, "PCI", len(places), traits=traits)
+    device = replace(cards.identify(card), places=places, offers=(offer,), occupants=occupants)
+    if occupants:
+        first = occupants[0]
+        return cards.withheld(device, f"it serves mdevs, such as {first.uuid} on {first.place}")
+    if all(obstacles):
+        subject = "" if functions[0] is card else f"VF {functions[0].address}: "
+        return cards.withheld(device, f"{subject}{obstacles[0]}")
+    return device
+
+
+def clean(sysfs: Sysfs, address: str) -> None:
+    """Nova may delete an ARQ while its guest runs. The kernel resets the function when the guest lets go."""
+    sysfs.require()
+    if sysfs.has(address) and sysfs.function(address).is_open:
+        raise NotClean(OPEN)
+
+
+def main_function(sysfs: Sysfs, function: Function) -> Function | None:
+    """The accelerator of which this is the audio, USB or such function."""
+    if function.is_accelerator or function.physfn:
+        return None
+    slot = function.address[:-1]
+    mates = sysfs.group_mates(function)
+    return next((mate for mate in mates if mate.is_accelerator and mate.address.startswith(slot)), None)
+
+
+def _in_use(sysfs: Sysfs, function: Function) -> bool:
+    return any(member.is_open for member in (function, *sysfs.group_mates(function)))
+
+
+def _obstacle(sysfs: Sysfs, function: Function, rule: Rule) -> str | None:
+    if function.is_bridge:
+        return "it is a bridge"
+    if main := main_function(sysfs, function):
+        return f"it is a part of {main.address}, and shares its IOMMU group"
+    if function.physfn:
+        if sysfs.parent(function.address).has_types or os.path.isdir(f"{function.path}/nvidia"):
+            return "it is there for vGPUs or mdevs; use the nvidia or mdev driver with a type"
+    elif function.vfs:
+        return "its VFs are enabled, and a PF is never offered beside them"
+    elif live := _live_interfaces(function):
+        return f"the host uses its network interface {live[0]}"
+    if function.attribute("boot_vga") == "1" and function.address not in rule.match.address:
+        return "it is the host's boot display; to offer it, select it by its exact address"
+    if not function.group:
+        return "it has no IOMMU group; enable the IOMMU in the firmware and on the kernel's command line"
+    mates = sysfs.group_mates(function)
+    if in_the_way := [f"{mate.address} ({mate.driver})" for mate in mates if _is_on_host_driver(mate)]:
+        return (
+            f"its IOMMU group has functions on host drivers: {', '.join(in_the_way)}; bind them to vfio-pci"
+        )
+    return None
+
+
+def _is_on_host_driver(function: Function) -> bool:
+    return function.driver not in ("", "pci-stub") and "vfio" not in function.driver
+
+
+def _live_interfaces(function: Function) -> list[str]:
+    names = listing(f"{function.path}/net")
+    return [name for name in names if function.attribute(f"net/{name}/operstate") == "up"]

@@ -1,0 +1,196 @@
+"""Reading PCI functions and mdev parents. Paths are plain strings, since a scan reads thousands."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from accelsvc.model import pci
+
+UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+def read_bytes(path: str, size: int = 65536) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, size)
+    finally:
+        os.close(descriptor)
+
+
+def read(path: str) -> str:
+    return read_bytes(path).decode(errors="replace").strip()
+
+
+def optional(path: str) -> str:
+    try:
+        return read(path)
+    except _ABSENT:
+        return ""
+
+
+def listing(path: str) -> list[str]:
+    try:
+        return sorted(os.listdir(path))
+    except _ABSENT:
+        return []
+
+
+def link_name(path: str) -> str:
+    try:
+        return os.readlink(path).rpartition("/")[2]
+    except _ABSENT:
+        return ""
+
+
+class Function:
+    """A PCI function."""
+
+    def __init__(self, path: str, address: str) -> None:
+        self.path, self.address = path, address
+        self.vendor_id = f"{int(read(f'{path}/vendor'), 16):04x}"
+        self.product_id = f"{int(read(f'{path}/device'), 16):04x}"
+        self.pci_class = f"{int(read(f'{path}/class'), 16):06x}"
+        self.physfn = link_name(f"{path}/physfn")
+        self.group = link_name(f"{path}/iommu_group")
+
+    def attribute(self, name: str) -> str:
+        return optional(f"{self.path}/{name}")
+
+    @cached_property
+    def driver(self) -> str:
+        return link_name(f"{self.path}/driver")
+
+    @cached_property
+    def vfs(self) -> list[str]:
+        """The addresses of its enabled VFs, in the kernel's order."""
+        links = sorted((name for name in listing(self.path) if name.startswith("virtfn")), key=len)
+        return [address for name in links if (address := link_name(f"{self.path}/{name}"))]
+
+    @property
+    def possible_vfs(self) -> int:
+        return int(self.attribute("sriov_totalvfs") or 0)
+
+    @property
+    def numa_node(self) -> int | None:
+        node = int(self.attribute("numa_node") or -1)
+        return node if node >= 0 else None
+
+    @property
+    def is_bridge(self) -> bool:
+        return self.pci_class.startswith("06")
+
+    @property
+    def is_accelerator(self) -> bool:
+        """A display controller, a co-processor or a processing accelerator."""
+        return self.pci_class.startswith(("03", "0b40", "12"))
+
+    @property
+    def is_open(self) -> bool:
+        """vfio-pci and its variants enable a function for just as long as a guest has it open."""
+        return "vfio" in self.driver and self.attribute("enable") not in ("", "0")
+
+    @property
+    def is_off_the_bus(self) -> bool:
+        """Unlike the id files, `config` asks the card. A VF always answers all ones."""
+        try:
+            return not self.physfn and read_bytes(f"{self.path}/config", 2) == b"\xff\xff"
+        except _ABSENT:
+            return False
+
+
+@dataclass(frozen=True, slots=True)
+class MdevType:
+    id: str
+    name: str = ""
+    memory_mb: int = 0  # these two are in NVIDIA's descriptions, and are per physical GPU
+    max_instance: int = 0
+
+    @property
+    def label(self) -> str:
+        return self.name or self.id
+
+
+@dataclass(frozen=True, slots=True)
+class Mdev:
+    uuid: str
+    parent: str
+    type_id: str  # empty while the kernel creates or removes it
+    # Whether `available_instances` certainly allows for it, as it does while an open one cannot be removed.
+    counted: bool
+
+
+class Parent:
+    """An mdev parent, or a PCI function that may become one."""
+
+    def __init__(self, path: str, name: str) -> None:
+        self.path, self.name = path, name
+        self._types = f"{path}/mdev_supported_types"
+
+    @property
+    def has_types(self) -> bool:
+        return os.path.isdir(self._types)
+
+    @cached_property
+    def types(self) -> dict[str, MdevType]:
+        return {type_id: self._type(type_id) for type_id in listing(self._types)}
+
+    def available(self, type_id: str) -> int:
+        return max(0, int(optional(f"{self._types}/{type_id}/available_instances") or 0))
+
+    def mdevs(self) -> list[Mdev]:
+        """From the parent's own directory: one whose removal blocks has already left every other list."""
+        found = []
+        for uuid in listing(self.path):
+            if len(uuid) == 36 and UUID.fullmatch(uuid):
+                type_id = link_name(f"{self.path}/{uuid}/mdev_type")
+                counted = bool(type_id or link_name(f"{self.path}/{uuid}/iommu_group"))
+                found.append(Mdev(uuid, self.name, type_id, counted))
+        return found
+
+    def _type(self, type_id: str) -> MdevType:
+        description = optional(f"{self._types}/{type_id}/description")
+        memory = re.search(r"\bframebuffer=(\d+)M", description)
+        most = re.search(r"\bmax_instance=(\d+)", description)
+        name = optional(f"{self._types}/{type_id}/name")
+        return MdevType(type_id, name, int(memory[1]) if memory else 0, int(most[1]) if most else 0)
+
+
+class Sysfs:
+    """One look at a sysfs tree."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.is_live = root.resolve() == Path("/sys")
+        self._pci, self._mdev = f"{root}/bus/pci/devices", f"{root}/class/mdev_bus"
+        self._functions: dict[str, Function] = {}
+
+    def require(self) -> None:
+        """A tree that is not there must not pass for a host without devices."""
+        os.listdir(self.root)
+
+    def addresses(self) -> list[str]:
+        self.require()
+        return [name for name in listing(self._pci) if pci.is_address(name)]
+
+    def has(self, address: str) -> bool:
+        return os.path.isdir(f"{self._pci}/{address}")
+
+    def function(self, address: str) -> Function:
+        if address not in self._functions:
+            self._functions[address] = Function(f"{self._pci}/{address}", address)
+        return self._functions[address]
+
+    def group_mates(self, function: Function) -> list[Function]:
+        """The other functions of its IOMMU group, bridges aside."""
+        members = listing(f"{function.path}/iommu_group/devices")
+        mates = (self.function(name) for name in members if name != function.address and pci.is_address(name))
+        return [mate for mate in mates if not mate.is_bridge]
+
+    def parent_names(self) -> list[str]:
+        return [name for name in listing(self._mdev) if self.parent(name).has_types]
+
+    def parent(self, name: str) -> Parent:
+        return Parent(f"{self._pci if pci.is_address(name) else self._mdev}/{name}", name)

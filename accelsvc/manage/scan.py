@@ -1,0 +1,201 @@
+"""accelsvc-manage scan: what this host would offer, and why not. It changes nothing."""
+
+import argparse
+import json
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import prettytable
+from oslo_config import cfg
+
+from accelsvc.agent import devicefile
+from accelsvc.agent.files import Marks
+from accelsvc.agent.scanning import Scan, Scanner
+from accelsvc.drivers import registry
+from accelsvc.drivers.base import UNPREPARED, Host
+from accelsvc.drivers.mediated import short_name
+from accelsvc.model.errors import ConfigError
+from accelsvc.model.inventory import Device, Health, Offer
+from accelsvc.model.rules import Rule
+
+Row = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--sysfs-root", metavar="DIR", help="default: [agent] sysfs_root")
+    parser.add_argument("--device-config", metavar="FILE", help="default: [agent] device_config")
+    parser.add_argument("--host", metavar="NAME", help="for the rules' hosts globs; default: [DEFAULT] host")
+    parser.add_argument("-f", "--format", choices=["table", "json"], default="table")
+
+
+def run(conf: cfg.ConfigOpts, args: argparse.Namespace) -> int:
+    """Returns 1 if the agent would report a problem."""
+    root, path = (
+        Path(args.sysfs_root or conf.agent.sysfs_root),
+        args.device_config or conf.agent.device_config,
+    )
+    if not root.is_dir():
+        raise ConfigError(f"{root}: not a directory, so not a sysfs root")
+    host = Host(args.host or conf.host, root, Path(conf.agent.state_dir))
+    has_file = args.device_config or devicefile.read(path) is not None
+    rules = devicefile.load(path) if has_file else ()
+    scanner, marks = Scanner(host), Marks().reread(conf.agent.health_file)
+    scan = scanner.scan(rules, marks.reasons)
+    unselected = _unselected(scanner, scan)
+    result = {
+        "host": host.name,
+        "device_config": path if has_file else None,
+        "devices": [_device(device, scan.rules[device.address]) for device in scan.devices],
+        "unselected": unselected,
+        "problems": list(dict.fromkeys(filter(None, [marks.problem, *scan.problems]))),
+        "starter": None if has_file else _starter(unselected),
+    }
+    print(json.dumps(result, indent=2) if args.format == "json" else _text(result, path))
+    return 1 if result["problems"] else 0
+
+
+def _identity(device: Device) -> Row:
+    keys = ("address", "driver", "vendor_id", "product_id", "model", "numa_node", "health", "reason", "note")
+    return {key: getattr(device, key) for key in keys}
+
+
+def _device(device: Device, rule: Rule) -> Row:
+    return _identity(device) | {
+        "rule": rule.number,
+        "offers": [_offer(device, offer) for offer in device.offers],
+        "places": msgspec.to_builtins(device.places),
+        "occupants": msgspec.to_builtins(device.occupants),
+    }
+
+
+def _offer(device: Device, offer: Offer) -> Row:
+    return {
+        "resource_class": offer.resource_class,
+        "handle_type": offer.handle_type,
+        "types": msgspec.to_builtins(offer.sizes),
+        "pool": msgspec.to_builtins(offer.pool),
+        "total": offer.total,
+        "in_use": sum(occupant.offer == offer.key for occupant in device.occupants),
+        "room": _room(device, offer),
+        "traits": [*offer.traits, *offer.extra_traits],
+        "blocked": offer.blocked,
+    }
+
+
+def _room(device: Device, offer: Offer) -> int:
+    """What the hardware could still take. Bindings whose guest has not started are not seen here."""
+    if device.health is not Health.OK or offer.blocked:
+        return 0
+    occupants = [occupant for occupant in device.occupants if occupant.offer == offer.key]
+    room = min(offer.total, offer.capacity - len(occupants))
+    if offer.pool:
+        memory = offer.pool.memory_mb - sum(occupant.memory_mb for occupant in occupants)
+        cores = offer.pool.millicores - sum(occupant.millicores for occupant in occupants)
+        fixed = {occupant.memory_mb for occupant in occupants if offer.pool.one_size}
+        fitting = (
+            min(memory // size.memory_mb, cores // size.millicores if size.millicores else room)
+            for size in offer.sizes
+            if fixed <= {size.memory_mb}
+        )
+        room = min(room, max(fitting, default=0))
+    taken = {occupant.place for occupant in device.occupants}
+    usable = [place for place in device.places if place.blocked in (None, UNPREPARED)]
+    if not any(place.shared for place in usable):
+        room = min(room, sum(place.key not in taken for place in usable))
+    return max(room, 0)
+
+
+def _unselected(scanner: Scanner, scan: Scan) -> list[Row]:
+    rows: dict[str, Row] = {}
+    for name, candidates in scanner.discover(registry.BUILT_IN, scan).items():
+        driver = scanner.driver(name)
+        for address in dict.fromkeys(c.device_address for c in candidates if c.accelerator):
+            if address in rows or address in scan.rules or address in scan.failed_addresses:
+                continue
+            try:
+                types = [
+                    {"id": size.type_id, "name": size.name, "most": size.max_count or None}
+                    for size in driver.types(address)
+                ]
+                rows[address] = _identity(replace(driver.identify(address), driver=name)) | {"types": types}
+            except (OSError, ValueError) as error:
+                scan.problems.append(f"{address} cannot be read: {error}")
+    return [rows[address] for address in sorted(rows)]
+
+
+def _type_word(row: Row, kind: Row) -> str:
+    """NVIDIA's ids say nothing, and other parents' names are free text."""
+    return str(short_name(kind["name"]) if row["driver"] == "nvidia" and kind["name"] else kind["id"])
+
+
+def _starter(unselected: list[Row]) -> str:
+    rules: dict[str, list[str]] = {}
+    for row in unselected:
+        ids = f'vendor_id: "{row["vendor_id"]}", product_id: "{row["product_id"]}"'
+        match = ids if row["vendor_id"] else f"parent: {json.dumps(row['address'])}"
+        lines = [f"  - driver: {row['driver']}  # {row['model']}", f"    match: {{{match}}}"]
+        lines += [f"    type: {json.dumps(_type_word(row, kind))}" for kind in row["types"][:1]]
+        if len(lines) > len(rules.get(match, ())):
+            rules[match] = lines
+    body = [line for lines in rules.values() for line in lines]
+    return "\n".join(["version: 1", "devices:" if body else "devices: []", *body, ""])
+
+
+def _text(result: Row, path: str) -> str:
+    parts = []
+    if result["devices"]:
+        columns = ["Address", "Model", "Rule", "Health", "Class", "Types", "Total", "In use", "Room"]
+        parts.append(_table(columns, [row for device in result["devices"] for row in _table_rows(device)]))
+    elif result["device_config"]:
+        parts.append(f"No rule of {path} selects a device on {result['host']}.")
+    else:
+        parts.append(f"There is no {path}, so nothing is offered.")
+    if remarks := [line for device in result["devices"] + result["unselected"] for line in _remarks(device)]:
+        parts.append("\n".join(remarks))
+    if result["unselected"]:
+        rows = [
+            [row["address"], row["model"], row["driver"], ", ".join(_counted(row, t) for t in row["types"])]
+            for row in result["unselected"]
+        ]
+        parts.append(
+            "Accelerators that no rule selects:\n" + _table(["Address", "Model", "Driver", "Types"], rows)
+        )
+    if result["starter"]:
+        parts.append(f"To start with, save this as {path}:\n\n{result['starter']}".rstrip())
+    if result["problems"]:
+        parts.append("\n".join(f"Problem: {problem}" for problem in result["problems"]))
+    return "\n\n".join(parts)
+
+
+def _counted(row: Row, kind: Row) -> str:
+    return _type_word(row, kind) + (f"({kind['most']})" if kind["most"] else "")
+
+
+def _table_rows(device: Row) -> list[list[object]]:
+    start = [device["address"], device["model"], f"{device['rule']} ({device['driver']})", device["health"]]
+    rows = []
+    for offer in device["offers"]:
+        types = ", ".join(_type_word(device, {"id": t["type_id"], "name": t["name"]}) for t in offer["types"])
+        rows.append([*start, offer["resource_class"], types, offer["total"], offer["in_use"], offer["room"]])
+    return rows or [[*start, "", "", 0, len(device["occupants"]), 0]]
+
+
+def _remarks(device: Row) -> list[str]:
+    remarks = [device["reason"], *(offer["blocked"] for offer in device.get("offers", ())), device["note"]]
+    places = defaultdict(list)
+    for place in device.get("places", ()):
+        if place["blocked"] and place["blocked"] not in (device["reason"] or ""):
+            places[place["blocked"]].append(place["key"])
+    for reason, keys in places.items():
+        remarks.append(reason if keys == [device["address"]] else f"{', '.join(keys)}: {reason}")
+    return [f"{device['address']}: {remark}" for remark in remarks if remark]
+
+
+def _table(columns: list[str], rows: list[list[Any]]) -> str:
+    table = prettytable.PrettyTable(columns, align="l")
+    table.max_width["Types"] = 56
+    table.add_rows(rows)
+    return table.get_string()

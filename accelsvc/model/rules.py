@@ -1,0 +1,78 @@
+"""The rules of devices.yaml, checked and in their normal spelling."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """Every field that is given must fit; any one of a field's values will do."""
+
+    address: tuple[str, ...] = ()
+    vendor_id: tuple[str, ...] = ()
+    product_id: tuple[str, ...] = ()
+    pci_class: tuple[str, ...] = ()
+    parent: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    memory_mb: int = 0
+    millicores: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class PoolRule:
+    types: Mapping[str, Cost]
+    memory_mb: int = 0
+    millicores: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class MigProfile:
+    """Where on a card a GPU instance may sit: it takes `width` slots from one of `starts`."""
+
+    starts: tuple[int, ...]
+    width: int
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    number: int = 1  # its position in the file
+    driver: str = ""  # an `exclude` needs none
+    exclude: bool = False
+    reason: str = ""
+    hosts: tuple[str, ...] = ()
+    match: Match = Match()
+    type: str = ""
+    split: Mapping[str, int] = field(default_factory=dict)
+    pool: PoolRule | None = None
+    geometry: Mapping[str, MigProfile] = field(default_factory=dict)
+    count: int | None = None
+    resource_class: str = ""
+    traits: tuple[str, ...] = ()
+    physical_network: str = ""
+    one_time_use: bool = False
+    unmanaged: bool = False
+    options: Mapping[str, str] = field(default_factory=dict)  # for drivers of other packages
+
+    def serves(self, host: str) -> bool:
+        return fits(host.lower(), self.hosts)
+
+    @property
+    def wants_types(self) -> bool:
+        return bool(self.type or self.split or self.pool)
+
+
+def fits(name: str, globs: tuple[str, ...]) -> bool:
+    return not globs or any(glob == name or fnmatchcase(name, glob) for glob in globs)
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word."""
+    spelling = {name.lower(): name for name in known}
+    if near := difflib.get_close_matches(word.lower()[:100], spelling, 1):
+        return f"did you mean {spelling[near[0]]}?"
+    return f"choose from {', '.join(spelling.values())}"

@@ -1,0 +1,86 @@
+"""Writing a directory that reads like sysfs."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+# Type number, series and size in GB.
+_T4_TYPES = ((230, "Q", 1), (231, "Q", 2), (232, "Q", 4), (233, "Q", 8), (234, "Q", 16), (319, "C", 4))
+
+
+class Tree:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        (root / "bus/pci/devices").mkdir(parents=True, exist_ok=True)
+
+    def write(self, directory: Path, files: Mapping[str, object]) -> None:
+        for name, value in files.items():
+            (directory / name).parent.mkdir(parents=True, exist_ok=True)
+            # An agent may be reading, and must never see half a file.
+            (fresh := self.root / ".new").write_text(f"{value}\n")
+            fresh.replace(directory / name)
+
+    def link(self, link: Path, target: Path) -> None:
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(os.path.relpath(target.resolve(), link.parent.resolve()))
+
+    def function(
+        self,
+        address: str,
+        vendor_id: str,
+        product_id: str,
+        pci_class: str = "030200",
+        driver: str = "",
+        group: int | None = None,
+        **files: object,
+    ) -> Path:
+        """A PCI function, by default in an IOMMU group of its own."""
+        path = self.root / "devices" / f"pci{address.rpartition(':')[0]}" / address
+        ids = {"vendor": f"0x{vendor_id}", "device": f"0x{product_id}", "class": f"0x{pci_class}"}
+        self.write(path, {"numa_node": 0, "enable": 0, **ids, **files})
+        self.join_group(path, group)
+        if driver:
+            self.link(path / "driver", self.root / "bus/pci/drivers" / driver)
+        self.link(self.root / "bus/pci/devices" / address, path)
+        return path
+
+    def join_group(self, device: Path, number: int | None = None) -> None:
+        groups = self.root / "kernel/iommu_groups"
+        if number is None:
+            taken = set(os.listdir(groups)) if groups.exists() else set()
+            number = next(n for n in itertools.count(100) if str(n) not in taken)
+        self.link(groups / f"{number}/devices" / device.name, device)
+        self.link(device / "iommu_group", groups / str(number))
+
+    def mdev_type(self, parent: Path, type_id: str, available: int, **files: object) -> None:
+        directory = parent / "mdev_supported_types" / type_id
+        self.write(directory, {"available_instances": available, "device_api": "vfio-pci", **files})
+        (directory / "devices").mkdir(exist_ok=True)
+        self.link(self.root / "class/mdev_bus" / parent.name, parent)
+
+    def vgpu_type(self, parent: Path, number: int, name: str, gb: int, most: int, available: int) -> None:
+        description = (
+            f"num_heads=4, frl_config=60, framebuffer={gb * 1024}M, "
+            f"max_resolution=7680x4320, max_instance={most}"
+        )
+        self.mdev_type(parent, f"nvidia-{number}", available, name=name, description=description)
+
+    def virtual_parent(self, name: str) -> Path:
+        return self.root / "devices/virtual" / name / name
+
+    def mtty(self) -> None:
+        self.mdev_type(self.virtual_parent("mtty"), "mtty-1", 24, name="Single port serial")
+        self.mdev_type(self.virtual_parent("mtty"), "mtty-2", 12, name="Dual port serial")
+
+    def mdpy(self) -> None:
+        for type_id in ("mdpy-vga", "mdpy-xga", "mdpy-hd"):
+            self.mdev_type(self.virtual_parent("mdpy"), type_id, 4, name=type_id)
+
+    def t4(self, address: str, numa_node: int = 0) -> Path:
+        files = {"numa_node": numa_node, "sriov_totalvfs": 16, "sriov_numvfs": 0, "sriov_vf_device": "1eb8"}
+        card = self.function(address, "10de", "1eb8", "030200", "nvidia", None, **files)
+        for number, series, gb in _T4_TYPES:
+            self.vgpu_type(card, number, f"GRID T4-{gb}{series}", gb, 16 // gb, 16 // gb)
+        return card
