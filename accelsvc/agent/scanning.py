@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from accelsvc.agent import selection
 from accelsvc.agent.selection import Choice
-from accelsvc.drivers import registry
+from accelsvc.drivers import cards, registry
 from accelsvc.drivers.base import Candidate, Driver, Host, Misconfigured
 from accelsvc.drivers.cards import withheld
 from accelsvc.drivers.sysfs import Sysfs
@@ -18,6 +19,8 @@ from accelsvc.model.rules import Rule
 
 LOG = logging.getLogger(__name__)
 _MAX_NAME = 64
+# Bridges, system peripherals and performance counters: a server has hundreds, and none is a plug-in card.
+_CHIPSET_CLASSES = ("06", "08", "1101")
 
 
 @dataclass(slots=True)
@@ -27,6 +30,7 @@ class Scan:
     problems: list[str] = field(default_factory=list)
     failed_drivers: list[str] = field(default_factory=list)
     failed_addresses: list[str] = field(default_factory=list)
+    unselected: list[tuple[str, str, str]] = field(default_factory=list)
 
 
 class Scanner:
@@ -56,6 +60,13 @@ class Scanner:
                 f"a host can offer {MAX_DEVICES} devices; those from {surplus[0].address} on are left out"
             )
             del scan.devices[MAX_DEVICES:]
+        with suppress(OSError):  # a driver that needs sysfs has reported it
+            scan.unselected = [
+                (card.address, card.vendor_id, card.product_id)
+                for card in cards.candidates(self._host.sysfs)
+                if not (card.error or card.card or card.address in scan.rules)
+                and not card.pci_class.startswith(_CHIPSET_CLASSES)
+            ]
         return scan
 
     def discover(self, drivers: Iterable[str], scan: Scan) -> dict[str, list[Candidate]]:

@@ -18,7 +18,7 @@ from accelsvc.agent.scanning import Scan, Scanner
 from accelsvc.common.service import Loop
 from accelsvc.drivers.base import UNPREPARED, Host
 from accelsvc.model.errors import Unavailable
-from accelsvc.model.inventory import Device, Inventory
+from accelsvc.model.inventory import Device, Health, Inventory
 from accelsvc.rpc import wire
 
 LOG = logging.getLogger(__name__)
@@ -119,15 +119,16 @@ class Agent:
                 LOG.error("The conductor refuses this agent: %s", reply.refusal)
             return False
         self._cleaner.assign(reply.cleanups, cleaned)
-        self._prepare(waiting, scan, {*reply.held, *(cleanup.address for cleanup in reply.cleanups)})
+        self._prepare(waiting, {*reply.held, *(cleanup.address for cleanup in reply.cleanups)})
         return not waiting
 
-    def _prepare(self, devices: list[Device], scan: Scan, held: Collection[str]) -> None:
+    def _prepare(self, devices: list[Device], held: Collection[str]) -> None:
         for device in devices:
-            if (rule := scan.rules[device.address]).exclude:
+            if device.health in (Health.BLOCKED, Health.UNHEALTHY) and device.address not in held:
                 continue
             try:
-                self._scanner.driver(device.driver).prepare(device, rule, device.address in held)
+                if self._scanner.driver(device.driver).prepare(device, device.address in held):
+                    self.wake()
                 self._unprepared.pop(device.address, None)
             except Exception as error:
                 self._unprepared[device.address] = f"cannot prepare {device.address}: {error}"
@@ -146,6 +147,7 @@ class Agent:
             failed_drivers=tuple(scan.failed_drivers),
             failed_addresses=tuple(scan.failed_addresses),
             root_names=(named,) if named else tuple(dict.fromkeys((self._fqdn, self._conf.host))),
+            unselected=tuple(scan.unselected),
             agent_version=accelsvc.__version__,
         )
 

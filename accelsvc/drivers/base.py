@@ -90,11 +90,13 @@ class Driver(ABC):
         """The types that `accelsvc-manage scan` lists for a device. It proposes the first."""
         return ()
 
-    def prepare(self, device: Device, rule: Rule, held: bool) -> None:  # noqa: B027
-        """Make ready the places that `describe` blocked with `UNPREPARED`. Called until there are none.
+    def prepare(self, device: Device, held: bool) -> bool:
+        """Make ready the places that `describe` blocked with `UNPREPARED`; return whether anything changed.
 
-        While `held`, guests hold places of the device, running or not: take nothing from them.
+        Called until there are none. While `held`, guests hold places of the device, running or not:
+        take nothing from them.
         """
+        return False
 
     def clean(self, cleanup: Cleanup) -> None:  # noqa: B027
         """Make a released place fit for the next guest, or raise `NotClean` to be asked again.

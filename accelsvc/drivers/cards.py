@@ -32,7 +32,7 @@ def candidates(sysfs: Sysfs) -> Iterator[Candidate]:
             product_id=function.product_id,
             pci_class=function.pci_class,
             group=function.group,
-            accelerator=function.is_accelerator and function.attribute("boot_vga") != "1",
+            accelerator=function.is_accelerator and not function.is_boot_display,
         )
 
 

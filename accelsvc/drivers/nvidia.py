@@ -57,8 +57,8 @@ class NvidiaDriver(Driver):
             return mediated.listed(found)
         return [Size(kind.id, kind.name) for kind in self._vendor_vfio.creatable(address).values()]
 
-    def prepare(self, device: Device, rule: Rule, held: bool) -> None:
-        self._vendor_vfio.prepare(device, held)
+    def prepare(self, device: Device, held: bool) -> bool:
+        return self._vendor_vfio.prepare(device, held)
 
     def clean(self, cleanup: Cleanup) -> None:
         sysfs = Sysfs(self.host.sysfs.root)

@@ -48,7 +48,8 @@ class Counter:
                 for m in reading.mdevs
             ),
         )
-        if self._proven.get(parent.name) == case and all(need <= room for need, room in needs):
+        changing = sum(not mdev.type_id for mdev in besides)
+        if self._proven.get(parent.name) == case and all(need <= room + changing for need, room in needs):
             return device
         return cards.withheld(device, "available_instances does not show room for the whole split at once")
 

@@ -80,7 +80,7 @@ def _obstacle(sysfs: Sysfs, function: Function, rule: Rule) -> str | None:
         return "its VFs are enabled, and a PF is never offered beside them"
     elif live := _live_interfaces(function):
         return f"the host uses its network interface {live[0]}"
-    if function.attribute("boot_vga") == "1" and function.address not in rule.match.address:
+    if function.is_boot_display and function.address not in rule.match.address:
         return "it is the host's boot display; to offer it, select it by its exact address"
     if not function.group:
         return "it has no IOMMU group; enable the IOMMU in the firmware and on the kernel's command line"

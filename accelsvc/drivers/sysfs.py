@@ -88,6 +88,10 @@ class Function:
         return self.pci_class.startswith(("03", "0b40", "12"))
 
     @property
+    def is_boot_display(self) -> bool:
+        return self.pci_class.startswith("0300") and self.attribute("boot_vga") == "1"
+
+    @property
     def is_open(self) -> bool:
         """vfio-pci and its variants enable a function for just as long as a guest has it open."""
         return "vfio" in self.driver and self.attribute("enable") not in ("", "0")

@@ -4,9 +4,10 @@ Sysfs shows neither who set a VF's type nor, once a card is full, what the type 
 that we set are recorded on disk. The same ones get the same type again after a reboot.
 """
 
+import functools
 import os
-import re
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 
 import msgspec
@@ -81,7 +82,7 @@ class Cards:
             note = f"count is {rule.count}, but the card takes only {len(places)} of {kind.label}"
         return replace(device, places=places, offers=(offer,), note=note)
 
-    def prepare(self, device: Device, held: bool) -> None:
+    def prepare(self, device: Device, held: bool) -> bool:
         sysfs, size = self._host.sysfs, device.offers[0].sizes[0] if device.offers else None
         kind = MdevType(size.type_id, size.name) if size else None
         waiting = [sysfs.function(place.key) for place in device.places if place.blocked == UNPREPARED]
@@ -93,14 +94,21 @@ class Cards:
                     _set_type(sysfs, vf, _NONE)
                     del ours[vf.address]
                     self._save(ours)
-                return
+                return True
+            changed = False
             for vf in waiting:
                 # Guests of an earlier type get it back after a reboot, and no other type joins them.
                 its = ours.get(vf.address, None if stale else kind)
-                if its and _current(vf) == _NONE and its.id in {can.id for can in _creatable(vf)}:
+                if its is None or _current(vf) != _NONE:
+                    continue
+                if its.id in {can.id for can in _creatable(vf)}:
                     ours[vf.address] = its
                     self._save(ours)
                     _set_type(sysfs, vf, its.id)
+                    changed = True
+                elif vf.address in ours:
+                    raise OSError(f"{vf.address} can no longer create {its.label}")
+            return changed
 
     def clean(self, sysfs: Sysfs, address: str) -> None:
         """Destroying the vGPU wipes the last guest's memory."""
@@ -113,19 +121,24 @@ class Cards:
                 _set_type(sysfs, vf, its.id)
 
     def _find_type(self, device: Device, wanted: str, ours: dict[str, MdevType]) -> MdevType | None:
-        """None if the card's present vGPUs may be hiding it."""
-        sysfs = self._host.sysfs
-        known = self.creatable(device.address)
-        for card in cards.candidates(sysfs):
-            if (card.vendor_id, card.product_id) == device.identity[1:] and not card.card:
-                known |= {ours[vf].id: ours[vf] for vf in sysfs.function(card.address).vfs if vf in ours}
-                known |= {kind.id: kind for vf in self._vfs(card.address)[-1:] for kind in _creatable(vf)}
-        try:
-            return mediated.find_type(known, wanted)
-        except Misconfigured:
-            if all(_current(vf) == _NONE for vf in self._vfs(device.address)):
-                raise
-            return None
+        """None if the card's vGPUs may be hiding it. Another card of the model may still show it."""
+        known: dict[str, MdevType] = {}
+        for address in self._cards_like(device):
+            vfs = self._vfs(address)
+            known |= {ours[vf.address].id: ours[vf.address] for vf in vfs if vf.address in ours}
+            known |= self.creatable(address)
+            try:
+                return mediated.find_type(known, wanted)
+            except Misconfigured:
+                if address == device.address and all(_current(vf) == _NONE for vf in vfs):
+                    raise
+        return None
+
+    def _cards_like(self, device: Device) -> Iterator[str]:
+        yield device.address
+        for found in cards.candidates(self._host.sysfs):
+            if (found.vendor_id, found.product_id) == device.identity[1:] and not found.card:
+                yield found.address
 
     def _vfs(self, address: str) -> list[Function]:
         sysfs = self._host.sysfs
@@ -154,9 +167,14 @@ def _current(vf: Function) -> str:
     return number and f"nvidia-{number}"
 
 
-def _creatable(vf: Function) -> list[MdevType]:
-    rows = re.findall(r"^\s*(\d+)\s*:\s*(.+?)\s*$", vf.attribute("nvidia/creatable_vgpu_types"), re.MULTILINE)
-    return [MdevType(f"nvidia-{number}", name) for number, name in rows]
+def _creatable(vf: Function) -> tuple[MdevType, ...]:
+    return _rows(vf.attribute("nvidia/creatable_vgpu_types"))
+
+
+@functools.lru_cache(maxsize=64)  # all free VFs of a card show the same table
+def _rows(table: str) -> tuple[MdevType, ...]:
+    cells = (line.partition(":") for line in table.splitlines())
+    return tuple(MdevType(f"nvidia-{n.strip()}", name.strip()) for n, _, name in cells if n.strip().isdigit())
 
 
 def _in_the_way(foreign: dict[str, str], wanted: str) -> str:

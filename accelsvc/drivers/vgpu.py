@@ -101,7 +101,7 @@ class Card:
         refused = [k for k in possible if not reading.room(k) and len(reading.mdevs) < self._most(k)]
         blocked = None
         if not possible:
-            blocked = self._in_the_way(next(m for m in reading.mdevs if m.type_id), "a size of the pool")
+            blocked = self._in_the_way(next(m for m in reading.mdevs if m.type_id), "every size of the pool")
         elif refused:
             blocked = _refuses(refused[0])
         memory_mb = max(kind.memory_mb * kind.max_instance for kind in kinds)
@@ -121,7 +121,7 @@ class Card:
 
     def _in_the_way(self, mdev: Mdev, wanted: str) -> str:
         its = self._types.get(mdev.type_id, MdevType(mdev.type_id))
-        return f"the card serves one size at a time, and {its.label} ({mdev.uuid}) keeps it from {wanted}"
+        return f"the card serves one size at a time, and {its.label} ({mdev.uuid}) rules out {wanted}"
 
     def _occupant(self, mdev: Mdev, offer: str | None, assumed_mb: int = 0) -> Occupant:
         its = self._types.get(mdev.type_id)

@@ -79,33 +79,33 @@ def _offer(device: Device, offer: Offer) -> Row:
         "pool": msgspec.to_builtins(offer.pool),
         "total": offer.total,
         "in_use": sum(occupant.offer == offer.key for occupant in device.occupants),
-        "room": _room(device, offer),
+        "room": room(device, offer),
         "traits": [*offer.traits, *offer.extra_traits],
         "blocked": offer.blocked,
     }
 
 
-def _room(device: Device, offer: Offer) -> int:
+def room(device: Device, offer: Offer) -> int:
     """What the hardware could still take. Bindings whose guest has not started are not seen here."""
     if device.health is not Health.OK or offer.blocked:
         return 0
     occupants = [occupant for occupant in device.occupants if occupant.offer == offer.key]
-    room = min(offer.total, offer.capacity - len(occupants))
+    most = min(offer.total, offer.capacity - len(occupants))
     if offer.pool:
         memory = offer.pool.memory_mb - sum(occupant.memory_mb for occupant in occupants)
         cores = offer.pool.millicores - sum(occupant.millicores for occupant in occupants)
         fixed = {occupant.memory_mb for occupant in occupants if offer.pool.one_size}
         fitting = (
-            min(memory // size.memory_mb, cores // size.millicores if size.millicores else room)
+            min(memory // size.memory_mb, cores // size.millicores if size.millicores else most)
             for size in offer.sizes
             if fixed <= {size.memory_mb}
         )
-        room = min(room, max(fitting, default=0))
+        most = min(most, max(fitting, default=0))
     taken = {occupant.place for occupant in device.occupants}
     usable = [place for place in device.places if place.blocked in (None, UNPREPARED)]
     if not any(place.shared for place in usable):
-        room = min(room, sum(place.key not in taken for place in usable))
-    return max(room, 0)
+        most = min(most, sum(place.key not in taken for place in usable))
+    return max(most, 0)
 
 
 def _unselected(scanner: Scanner, scan: Scan) -> list[Row]:
@@ -135,7 +135,7 @@ def _starter(unselected: list[Row]) -> str:
     rules: dict[str, list[str]] = {}
     for row in unselected:
         ids = f'vendor_id: "{row["vendor_id"]}", product_id: "{row["product_id"]}"'
-        match = ids if row["vendor_id"] else f"parent: {json.dumps(row['address'])}"
+        match = f"address: {json.dumps(row['address'])}" if row["driver"] == "mdev" else ids
         lines = [f"  - driver: {row['driver']}  # {row['model']}", f"    match: {{{match}}}"]
         lines += [f"    type: {json.dumps(_type_word(row, kind))}" for kind in row["types"][:1]]
         if len(lines) > len(rules.get(match, ())):

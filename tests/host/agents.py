@@ -1,0 +1,103 @@
+"""A running agent, with the other end of the wire in the test's hands."""
+
+import time
+
+from accelsvc.agent.service import Agent
+from accelsvc.common import config
+from accelsvc.model.errors import Unavailable
+from accelsvc.model.inventory import Cleanup
+from accelsvc.rpc import wire
+from tests.host.scans import text
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+class Peer:
+    """Answers reports as the wire format says a conductor does."""
+
+    def __init__(self):
+        self.reports, self.inventory, self.turn = [], None, 0
+        self.pending, self.held = {}, ()
+        self.refusal, self.down = None, False
+
+    def report(self, report):
+        self.reports.append(report)
+        if self.down:
+            raise Unavailable("down")
+        if self.refusal:
+            return wire.Reply(refusal=self.refusal)
+        has_news = report.inventory is not None or report.cleaned
+        unknown = report.inventory is None and (
+            not self.inventory or wire.digest(self.inventory) != report.digest
+        )
+        if unknown or (has_news and report.turn != self.turn):
+            return wire.Reply(self.turn, resend=True)
+        if has_news:
+            self.turn += 1
+            self.inventory = report.inventory or self.inventory
+            for uuid in report.cleaned:
+                self.pending.pop(uuid, None)
+        return wire.Reply(
+            self.turn, cleanups=tuple(self.pending.values()), held=self.held if has_news else ()
+        )
+
+    @property
+    def devices(self):
+        return {device.address: device for device in self.inventory.devices} if self.inventory else {}
+
+    @property
+    def problems(self):
+        return " | ".join(self.inventory.problems) if self.inventory else ""
+
+
+class Rig:
+    def __init__(self, directory):
+        self.peer, self.agent = Peer(), None
+        self.rules_file, self.health_file = directory / "devices.yaml", directory / "health"
+        self.conf = config.load(config.new(), [], [])
+        self.conf.set_override("host", "gpu-01")
+        self.set(
+            sysfs_root=directory / "sys",
+            device_config=self.rules_file,
+            health_file=self.health_file,
+            state_dir=directory / "state",
+        )
+
+    def set(self, **options):
+        for name, value in options.items():
+            self.conf.set_override(name, str(value), "agent")
+
+    def write(self, *rules):
+        self.rules_file.write_text(text(*rules))
+
+    def start(self, *rules):
+        if rules:
+            self.write(*rules)
+        self.stop()
+        self.agent = Agent(self.conf, self.peer)
+        seen = len(self.peer.reports)
+        self.agent.start()
+        until(lambda: len(self.peer.reports) > seen)
+        self.settle()
+        return self.peer
+
+    def settle(self):
+        """Return once a scan that began after this call has been reported."""
+        for _ in range(3):
+            seen = len(self.peer.reports)
+            self.agent.wake()
+            until(lambda seen=seen: len(self.peer.reports) > seen)
+
+    def release(self, uuid, driver, address, place=None, handle_type="MDEV"):
+        self.peer.pending[uuid] = Cleanup(uuid, driver, address, place or address, handle_type)
+        self.agent.wake()
+
+    def stop(self):
+        if self.agent:
+            self.agent.stop()

@@ -1,0 +1,71 @@
+import argparse
+import json
+import os
+
+import pytest
+
+from accelsvc.common import config
+from accelsvc.manage import scan
+from accelsvc.model.errors import ConfigError
+from tests.host import trees
+from tests.host.scans import text
+
+SNAPSHOTS = sorted(path.name.removesuffix(".json.gz") for path in trees.SNAPSHOTS.glob("*.gz"))
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def run(tree, *arguments, rules=None):
+        conf = config.load(config.new(), [], [])
+        for option in ("device_config", "health_file", "state_dir"):
+            conf.set_override(option, str(tmp_path / option), "agent")
+        if rules:
+            (tmp_path / "device_config").write_text(rules)
+        scan.add_arguments(parser := argparse.ArgumentParser())
+        status = scan.run(conf, parser.parse_args(["--sysfs-root", str(tree.root), *arguments]))
+        output = capsys.readouterr().out
+        return status, json.loads(output) if "json" in arguments else output
+
+    return run
+
+
+@pytest.mark.parametrize("name", SNAPSHOTS)
+def test_the_starter_file_selects_every_accelerator_that_was_seen(run, recorded, name):
+    _, seen = run(recorded(name), "-f", "json")
+    assert seen["unselected"]
+    assert seen["starter"] in run(recorded(name))[1]
+    status, offered = run(recorded(name), "-f", "json", rules=seen["starter"])
+    assert [d["address"] for d in offered["devices"]] == [d["address"] for d in seen["unselected"]]
+    assert (status, offered["unselected"]) == (0, [])
+    assert "l40s" in name or any(offer["room"] for d in offered["devices"] for offer in d["offers"])
+
+
+def test_the_table_says_by_which_rule_and_why_not(run, recorded):
+    rules = text("driver: fake, hosts: other", "driver: nvidia, type: T4-4Q")
+    status, output = run(recorded("nvidia-t4"), "--host", "gpu-01", rules=rules)
+    rows = [
+        [cell.strip() for cell in line.split("|")[3:-1]] for line in output.splitlines() if "| 0000" in line
+    ]
+    assert rows == [["2 (nvidia)", "ok", "VGPU", "T4-4Q", "4", "0", room] for room in "04"]
+    assert "0000:3b:00.0: the card serves one size at a time, and GRID T4-2Q" in output
+    assert status == 0
+
+
+def test_a_rule_that_does_not_suit_its_card_is_a_problem(run, recorded):
+    status, output = run(recorded("nvidia-t4"), rules=text("driver: nvidia, type: T4-3Q"))
+    assert status == 1
+    assert "Problem: rule 1 does not suit 0000:3b:00.0" in output
+
+
+def test_a_file_that_was_named_must_exist(run, host, tmp_path):
+    with pytest.raises(ConfigError, match="no such file"):
+        run(host, "--device-config", str(tmp_path / "typo.yaml"))
+
+
+def test_it_changes_nothing(run, host, tmp_path):
+    host.l40s("0000:26:00.0")
+    _, result = run(
+        host, "-f", "json", rules=text("driver: nvidia, type: L40S-8Q, count: 6, unmanaged: true")
+    )
+    assert result["devices"][0]["offers"][0]["room"] == 6
+    assert (host.vgpu_types("0000:26:00.0"), sorted(os.listdir(tmp_path))) == ({}, ["device_config", "sys"])
