@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from accelsvc.agent import yamltext
-from accelsvc.agent.shapes import Flag, Number, Record, Schema, Some, Table, Text, within
+from accelsvc.agent.shapes import Flag, Number, Record, Remark, Schema, Some, Table, Text, within
 from accelsvc.agent.yamltext import Node, Wrong
 from accelsvc.drivers import registry
 from accelsvc.drivers.base import Misconfigured
@@ -141,7 +141,7 @@ _RULE = Record(
     {
         "driver": (Text(str.lower), "nvidia, mdev, pci, fake, or a driver of another package."),
         "exclude": (Flag(), "Withhold what matches from all later rules."),
-        "reason": (Text(numeric=True), "Why it is excluded."),
+        "reason": (Remark(), "Why it is excluded."),
         "hosts": (Some(Text(_one_name, numeric=True)), "Globs of [DEFAULT] host. By default, every host."),
         "match": (_MATCH, "Which devices. Every key that is given must fit."),
         "type": (_TYPE, "The id or name of the one mdev or vGPU type to offer."),

@@ -67,6 +67,18 @@ class Text:
         }
 
 
+class Remark:
+    """Free text that decides nothing, and so is no reason to refuse a file."""
+
+    def read(self, node: Node) -> str:
+        if not isinstance(node.value, str | None):
+            raise Wrong(node.line, "must be text; put it in quotes")
+        return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", node.value or "")[:MAX_TEXT]
+
+    def schema(self) -> Schema:
+        return {"type": ["string", "number", "null"]}
+
+
 @dataclass(frozen=True)
 class Number:
     least: int

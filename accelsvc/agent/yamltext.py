@@ -7,6 +7,12 @@ import yaml
 
 MAX_DEPTH = 12
 MAX_VALUES = 500_000  # with every alias written out
+_QUOTE_GLOBS = "put a glob that starts with * in quotes"
+_SLIPS = {
+    "\t": "indent with spaces, not tabs",
+    "\xa0": "there is a no-break space on this line or the one before",
+    "```": "remove the ``` lines",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +46,14 @@ def parse(source: bytes | str) -> Node:
 def _syntax_error(error: yaml.MarkedYAMLError, source: bytes | str) -> Wrong:
     line = error.problem_mark.line if error.problem_mark else 0
     text = source if isinstance(source, str) else source.decode(errors="replace")
-    hint = ""
-    if "\t" in "".join(text.splitlines()[line : line + 1]):
-        hint = "; indent with spaces, not tabs"
-    elif "alias" in (error.context or ""):
-        hint = "; put a glob that starts with * in quotes"
-    return Wrong(line + 1, f"not valid YAML: {error.problem} {error.context or ''}".strip() + hint)
+    nearby = "".join(text.splitlines()[max(0, line - 1) : line + 1])
+    cause = next(
+        (advice for mark, advice in _SLIPS.items() if mark in nearby),
+        f"{error.problem} {error.context or ''}".strip(),
+    )
+    if "alias" in (error.context or ""):
+        cause = _QUOTE_GLOBS
+    return Wrong(line + 1, f"not valid YAML: {cause}")
 
 
 class _Builder:
@@ -61,7 +69,7 @@ class _Builder:
             raise Wrong(line, f"nested more than {MAX_DEPTH} levels deep")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise Wrong(line, f"no anchor &{event.anchor}; put a glob that starts with * in quotes")
+                raise Wrong(line, f"no anchor &{event.anchor}; {_QUOTE_GLOBS}")
             return self._anchors[event.anchor]
         if isinstance(event, yaml.ScalarEvent):
             is_null = not event.style and event.value in ("", "~", "null", "Null", "NULL")

@@ -1,5 +1,6 @@
 import codecs
 import json
+import re
 from pathlib import Path
 
 import jsonschema
@@ -55,6 +56,13 @@ def test_ids_that_look_like_numbers_stay_text():
         "    product_id: [1e04, 0010]\n    class: 0x03"
     )
     assert rule.match == Match(("0000:00:03.0",), (), ("1e04", "0010"), ("03",))
+
+
+@pytest.mark.parametrize(
+    ("written", "read"), [("", ""), ("Zoë 👩\u200d🔧", "Zoë 👩\u200d🔧"), ('"a\\0\\nb"', "a b")]
+)
+def test_any_text_will_do_as_a_reason(written, read):
+    assert devicefile.parse(f"devices:\n- exclude: true\n  reason: {written}")[0].reason == read
 
 
 def test_anchors_and_merges():
@@ -153,6 +161,8 @@ def test_a_bad_rule_is_refused_with_its_place_and_cause(rule, cause):
         ("devices:\n\t- driver: fake", "not tabs"),
         ("devices:\n- driver: fake\n  driver: pci", "`-` missing"),
         ("devices:\n- driver: fake\n  hosts: [*-gpu]", "in quotes"),
+        ("version:\xa01\ndevices: []", "no-break space"),
+        ("```yaml\ndevices: []\n```", "remove the ```"),
         ("devices: []\n---\ndevices: []", "second YAML document"),
         (b"devices: [] # caf\xe9\n", "not UTF-8"),
         ("[" * 100_000, "nest"),
@@ -203,3 +213,12 @@ def test_health_file(tmp_path):
     assert "line 1" in marks.problem
     path.unlink()
     assert marks.reread(str(path)) == Marks()
+
+
+@pytest.mark.parametrize("page", ["devices", "hardware"])
+def test_the_manuals_examples_are_valid(page):
+    source = (ETC.parent / f"doc/{page}.rst").read_text()
+    examples = re.findall(r"code-block:: yaml\n((?:\n|    .*\n)+)", source)
+    assert examples
+    for example in examples:
+        assert devicefile.parse(example)
