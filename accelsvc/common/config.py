@@ -14,7 +14,14 @@ from accelsvc.common import options
 from accelsvc.model.errors import ConfigError
 
 LOG = logging.getLogger(__name__)
-QUIET = ["alembic=WARN", "oslo_messaging=WARN", "oslo.messaging=WARN", "oslo.privsep=WARN"]
+QUIET = [
+    "alembic=WARN",
+    "oslo_messaging=WARN",
+    "oslo.messaging=WARN",
+    "oslo.privsep=WARN",
+    "placement=WARN",
+    "oslo_db=WARN",
+]
 
 
 def _parse_file(parser: cfg.ConfigParser) -> None:
@@ -72,9 +79,7 @@ def reload(conf: cfg.ConfigOpts) -> None:
 def error(conf: cfg.ConfigOpts, section: str, option: str, cause: str) -> ConfigError:
     files = _files(conf)
     setting = [name for name in files if option in _sections(name).get(section.lower(), ())]
-    return ConfigError(
-        f"{', '.join(setting[-1:] or files) or 'accelsvc.conf'}: [{section}] {option}: {cause}"
-    )
+    return ConfigError(f"{', '.join(setting[-1:] or files) or 'accelsvc.conf'}: [{section}] {option}: {cause}")
 
 
 def check_values(conf: cfg.ConfigOpts) -> None:

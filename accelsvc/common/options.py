@@ -4,7 +4,7 @@ import socket
 
 from oslo_config import cfg
 
-DEFAULT = [
+DEFAULT: list[cfg.Opt] = [
     cfg.HostDomainOpt(
         "host",
         default=socket.gethostname(),

@@ -6,8 +6,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Iterable
+from typing import NoReturn, ParamSpec
 
 from oslo_config import cfg
 
@@ -15,20 +15,23 @@ from accelsvc.common import config
 from accelsvc.model.errors import Error, Unavailable
 
 LOG = logging.getLogger(__name__)
+P = ParamSpec("P")
 
 
-def command(main: Callable[[], int | None]) -> Callable[[], NoReturn]:
+def command(main: Callable[P, int | None]) -> Callable[P, NoReturn]:
     """An entry point on which a failure that the user can mend is one line, not a traceback."""
 
     @functools.wraps(main)
-    def run() -> NoReturn:
+    def run(*args: P.args, **kwargs: P.kwargs) -> NoReturn:
         try:
-            status = main() or 0
+            status = main(*args, **kwargs) or 0
         except Error as error:
             print(f"{os.path.basename(sys.argv[0])}: {error}", file=sys.stderr)
             status = 2
         except KeyboardInterrupt:
             status = 130
+        except BrokenPipeError:  # piped into `head`
+            os._exit(141)
         logging.shutdown()
         sys.stdout.flush()
         # A thread that waits for a dead broker, or for an open mdev, must not keep the process alive.
@@ -40,20 +43,22 @@ def command(main: Callable[[], int | None]) -> Callable[[], NoReturn]:
 class Signals:
     """Make this before starting anything, so that an early signal is not fatal."""
 
-    def __init__(self, conf: cfg.ConfigOpts) -> None:
+    def __init__(self, conf: cfg.ConfigOpts, also: Iterable[int] = ()) -> None:
         self._conf = conf
         self._read, write = os.pipe()
         os.set_blocking(write, False)
         signal.set_wakeup_fd(write)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *also):
             signal.signal(number, lambda *_: None)
 
-    def wait(self, on_reload: Callable[[], None] = lambda: None) -> None:
+    def wait(self, on_reload: Callable[[], None] = lambda: None, on_other: Callable[[], None] = lambda: None) -> None:
         """Return on SIGTERM or SIGINT. On SIGHUP, reread the mutable options and call `on_reload`."""
         while (number := os.read(self._read, 1)[0]) not in (signal.SIGTERM, signal.SIGINT):
             if number == signal.SIGHUP:
                 config.reload(self._conf)
                 on_reload()
+            else:
+                on_other()
 
 
 class Loop:
@@ -62,11 +67,10 @@ class Loop:
     Wake-ups within `spacing` seconds of the last round are served by one round.
     """
 
-    def __init__(
-        self, name: str, work: Callable[[], object], interval: float | None, spacing: float = 0
-    ) -> None:
+    def __init__(self, name: str, work: Callable[[], object], interval: float | None, spacing: float = 0) -> None:
         self._work, self._interval, self._spacing = work, interval, spacing
         self._woken, self._stopping = threading.Event(), threading.Event()
+        self._last_round = False
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def start(self) -> None:
@@ -75,7 +79,8 @@ class Loop:
     def wake(self) -> None:
         self._woken.set()
 
-    def stop(self, timeout: float = 10) -> None:
+    def stop(self, timeout: float = 10, last_round: bool = False) -> None:
+        self._last_round = last_round
         self._stopping.set()
         self._woken.set()
         if self._thread.is_alive():
@@ -84,12 +89,16 @@ class Loop:
     def _run(self) -> None:
         while not self._stopping.is_set():
             self._woken.clear()
-            try:
-                self._work()
-            except Unavailable as error:
-                LOG.warning("%s: %s", self._thread.name, error)
-            except Exception:
-                LOG.exception("%s failed", self._thread.name)
-            self._stopping.wait(self._spacing)
-            if not self._stopping.is_set():
+            self._round()
+            if not self._stopping.wait(self._spacing):
                 self._woken.wait(self._interval)
+        if self._last_round:
+            self._round()
+
+    def _round(self) -> None:
+        try:
+            self._work()
+        except Unavailable as error:
+            LOG.warning("%s: %s", self._thread.name, error)
+        except Exception:
+            LOG.exception("%s failed", self._thread.name)

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 MAX_PLACES = 4096  # of one deployable
 MAX_DEVICES = 1024  # of one host
+OPEN = "a guest has it open"  # the one `Place.blocked` that ends when a released place is clean
 
 
 class Health(StrEnum):

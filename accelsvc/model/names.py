@@ -3,6 +3,7 @@
 import re
 
 OWNER_TRAIT = "OWNER_CYBORG"
+STANDARD_CLASSES = ("FPGA", "PGPU", "VGPU", "PCI_DEVICE")  # those that can mean an accelerator
 SHARE = "CUSTOM_ACCEL_SHARE"
 MEMORY = "CUSTOM_ACCEL_MEMORY_MB"
 MILLICORES = "CUSTOM_ACCEL_MILLICORES"
@@ -32,9 +33,7 @@ def is_trait(name: str) -> bool:
 
 
 def is_resource_class(name: str) -> bool:
-    import os_resource_classes
-
-    return is_custom(name) or name in os_resource_classes.STANDARDS
+    return is_custom(name) or name in STANDARD_CLASSES
 
 
 def size_trait(memory_mb: int, millicores: int = 0) -> str:

@@ -29,9 +29,7 @@ class Bus:
         self._host: str = conf.host
         # No retries: the sender has a timer of its own, and newer news by then.
         self._conductors, self._agents = (
-            messaging.get_rpc_client(
-                self._transport, messaging.Target(topic=topic, version=wire.VERSION), retry=0
-            )
+            messaging.get_rpc_client(self._transport, messaging.Target(topic=topic, version=wire.VERSION), retry=0)
             for topic in (wire.CONDUCTOR_TOPIC, wire.AGENT_TOPIC)
         )
 

@@ -38,9 +38,7 @@ class Reply:
     resend: bool = False  # report again at once, with this turn and the whole inventory
     refusal: str | None = None  # why this agent is not heard; it must clean and prepare nothing
     cleanups: tuple[Cleanup, ...] = ()  # all that are pending; meaningless with `resend` or `refusal`
-    held: tuple[
-        str, ...
-    ] = ()  # with an accepted inventory or `cleaned`: addresses of devices with a bound ARQ
+    held: tuple[str, ...] = ()  # with an accepted inventory or `cleaned`: addresses of devices with a bound ARQ
 
 
 class Conductor(Protocol):

@@ -1,0 +1,104 @@
+"""Builds the WSGI application: size limit, authentication, then the routes."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from keystoneauth1 import exceptions, loading
+from keystonemiddleware import auth_token
+from oslo_config import cfg
+from oslo_middleware import http_proxy_to_wsgi
+
+from accelsvc.api import decoding, dispatch
+from accelsvc.api.call import Runtime
+from accelsvc.api.policy import Policy
+from accelsvc.api.routes import ROUTES
+from accelsvc.clients import session
+from accelsvc.clients.placement import Placement
+from accelsvc.common import config
+from accelsvc.common.metrics import BindCounts
+from accelsvc.common.service import Loop
+from accelsvc.db import engine, figures
+from accelsvc.rpc.courier import Bell, Courier
+
+AUTH = "keystone_authtoken"
+PUBLIC = {route.path.rstrip("/") for route in ROUTES if route.rule is None}
+MOST_DISCARDED = 32 * decoding.MAX_BODY
+
+
+def register_opts(conf: cfg.ConfigOpts) -> None:
+    engine.register_opts(conf)
+    session.register_opts(conf)
+    for section, opts in auth_token.list_opts():
+        conf.register_opts(opts, section)
+    conf.register_opts(http_proxy_to_wsgi.OPTS, "oslo_middleware")
+    conf.set_default("service_type", "accelerator", AUTH)  # else application credentials with access rules fail
+    conf.set_default("include_service_catalog", False, AUTH)  # we use none, and it is most of a token
+    conf.set_default("http_connect_timeout", 30, AUTH)
+
+
+class _Authentication(auth_token.AuthProtocol):
+    def validate_allowed_request(self, request: Any, token: dict[str, Any]) -> None:
+        """Access rules are checked only once our type is found in the catalog, which we do not fetch."""
+        catalog = [{"type": self._conf.get("service_type")}]
+        super().validate_allowed_request(request, {"catalog": catalog} | token)
+
+
+class Api:
+    """One process's application, with the threads behind it."""
+
+    def __init__(self, conf: cfg.ConfigOpts, db: engine.Database, bell: Bell) -> None:
+        self._conf, counts = conf, BindCounts()
+        self._courier = Courier(conf, bell, "accelsvc-api")
+        placement = Placement(conf) if session.is_configured(conf, "placement") else None
+        service_roles = frozenset(conf[AUTH].service_token_roles)
+        self.routes: WSGIApplication = dispatch.Application(
+            Runtime(conf, db, self._courier, Policy(conf), placement, counts, service_roles)
+        )
+        self._store_counts = lambda: counts.hand_over(lambda some: db.transact(figures.add_counts, some))
+        self._counting = Loop("metrics", self._store_counts, 2)
+
+    def start(self) -> None:
+        self._courier.start()
+        self._counting.start()
+
+    def stop(self) -> None:
+        self._counting.stop(last_round=True)
+        self._courier.stop()
+
+    def behind_keystone(self) -> WSGIApplication:
+        conf = self._conf
+        if not session.is_configured(conf, AUTH):
+            raise config.error(conf, AUTH, "auth_type", "not set")
+        try:
+            loading.load_auth_from_conf_options(conf, AUTH)
+            # We leave no refusal to later: a request without a valid token stops here.
+            guarded = _Authentication(self.routes, {"oslo_config_config": conf, "delay_auth_decision": "false"})
+        except (exceptions.AuthPluginException, cfg.Error) as error:
+            raise config.error(conf, AUTH, "auth_type", str(error)) from None
+        return self.behind(guarded)
+
+    def behind(self, guarded: WSGIApplication) -> WSGIApplication:
+        """`guarded` sets the caller's identity, then calls `routes`."""
+
+        def gate(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+            length = environ.get("CONTENT_LENGTH") or "0"
+            if not (length.isascii() and length.isdigit() and len(length) < 19):
+                return _refuse(400, "Content-Length: not a number", environ, start_response)
+            if int(length) > decoding.MAX_BODY:
+                return _refuse(413, decoding.TOO_LARGE, environ, start_response, unread=int(length))
+            is_public = environ.get("PATH_INFO", "").removesuffix("/") in PUBLIC
+            return (self.routes if is_public else guarded)(environ, start_response)
+
+        if self._conf.oslo_middleware.enable_proxy_headers_parsing:
+            proxied: WSGIApplication = http_proxy_to_wsgi.HTTPProxyToWSGI(gate, self._conf)
+            return proxied
+        return gate
+
+
+def _refuse(status: int, text: str, environ: Any, start_response: StartResponse, unread: int = 0) -> Iterator[bytes]:
+    yield from dispatch.failure(status, text)(environ, start_response)
+    # A client that is still sending would get a reset in place of the answer.
+    unread = min(unread, MOST_DISCARDED)
+    while unread > 0 and (piece := environ["wsgi.input"].read(min(unread, 65536))):
+        unread -= len(piece)

@@ -1,0 +1,69 @@
+"""What a handler gets: the request's caller and version, and the process's connections."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import webob
+from oslo_config import cfg
+from oslo_context.context import RequestContext
+
+from accelsvc.api.policy import Policy
+from accelsvc.clients.placement import Placement
+from accelsvc.common import clock
+from accelsvc.common.metrics import BindCounts
+from accelsvc.db.engine import Database
+from accelsvc.model.errors import Forbidden
+from accelsvc.rpc.courier import Courier
+
+
+@dataclass(frozen=True)
+class Runtime:
+    conf: cfg.ConfigOpts
+    db: Database
+    courier: Courier
+    policy: Policy
+    placement: Placement | None
+    bind_counts: BindCounts
+    service_roles: frozenset[str]
+
+
+class Call:
+    def __init__(self, runtime: Runtime, request: webob.Request, caller: RequestContext, version: int) -> None:
+        self.runtime, self.request, self.caller, self.version = runtime, request, caller, version
+        self.db, self.courier = runtime.db, runtime.courier
+        self.is_admin = "admin" in map(str.lower, caller.roles)
+        # The roles, not the header: a token that is no service's can get this far.
+        self.has_service_token = not runtime.service_roles.isdisjoint(caller.service_roles)
+
+    @property
+    def only_project(self) -> str | None:
+        """The project whose ARQs and usage the caller reaches. None is all."""
+        return None if self.is_admin else self.caller.project_id
+
+    @property
+    def up_since(self) -> datetime:
+        """A host that has not reported since then is down."""
+        return clock.after(-self.runtime.conf.conductor.host_down_after)
+
+    @property
+    def who(self) -> str:
+        return f"user {self.caller.user_name or self.caller.user_id!r}"
+
+    @cached_property
+    def base_url(self) -> str:
+        return str(self.runtime.conf.api.public_endpoint or self.request.application_url).rstrip("/")
+
+    def require_service_token(self, what: str) -> None:
+        if not self.has_service_token:
+            raise Forbidden(f"{what} requires a service token: set send_service_user_token in Nova's [service_user]")
+
+    def common(self, collection: str, uuid: str, created_at: datetime, updated_at: datetime | None) -> dict[str, Any]:
+        """The fields of a `fields.Resource`."""
+        return {
+            "uuid": uuid,
+            "created_at": clock.text(created_at),
+            "updated_at": updated_at and clock.text(updated_at),
+            "links": [{"href": f"{self.base_url}/v2/{collection}/{uuid}", "rel": "self"}],
+        }

@@ -1,0 +1,89 @@
+"""Pieces that requests and responses of several subjects share."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Literal
+from urllib.parse import urlencode
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from accelsvc.api.call import Call
+from accelsvc.db.paging import Page
+from accelsvc.model.errors import Error, Invalid
+
+Link = dict[str, str]
+NextLinks = list[Link] | UnsetType
+
+# The look-ahead, because Python's $ also matches before a final newline.
+NAME_PATTERN = r"^[A-Za-z0-9_-]+$(?!\n)"
+LINE_PATTERN = r"^[^\x00-\x1f\x7f]*$(?!\n)"
+TEXT_PATTERN = r"^[^\x00]*$"
+PATTERN_MEANINGS = {
+    NAME_PATTERN: "must be made of letters, digits, - and _",
+    LINE_PATTERN: "must be one line, without control characters",
+    TEXT_PATTERN: "must not hold a NUL character",
+}
+Name = Annotated[str, Meta(min_length=1, max_length=255, pattern=NAME_PATTERN)]
+Line = Annotated[str, Meta(max_length=255, pattern=LINE_PATTERN)]
+Text = Annotated[str, Meta(max_length=255, pattern=TEXT_PATTERN)]
+Id = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+
+_UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+
+
+def is_uuid(text: str) -> bool:
+    return _UUID.fullmatch(text) is not None
+
+
+def uuid_in_path(text: str, error: type[Error] = Invalid) -> str:
+    """Clients expect 400 for a malformed UUID on some routes and 404 on others."""
+    if not is_uuid(text):
+        raise error(f"uuid: {text[:60]!r} is not a UUID")
+    return text.lower()
+
+
+class Resource(Struct, kw_only=True):
+    uuid: str
+    created_at: str
+    updated_at: str | None
+    links: list[Link]
+
+
+class Query(Struct, kw_only=True, forbid_unknown_fields=True, frozen=True):
+    pass
+
+
+class Paged(Query, kw_only=True, frozen=True):
+    """Without `limit` a list is whole, as Nova and tempest never page."""
+
+    limit: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    marker: Line | None = None
+
+    @property
+    def page(self) -> Page:
+        return Page(self.limit, self.marker)
+
+    def next_links(self, call: Call, collection: str, markers: Sequence[str]) -> NextLinks:
+        if len(markers) != self.limit:
+            return UNSET
+        pairs = [(key, value) for key, value in call.request.GET.items() if key != "marker"]
+        query = urlencode([*pairs, ("marker", markers[-1])])
+        return [{"href": f"{call.base_url}/v2/{collection}?{query}", "rel": "next"}]
+
+
+class Sorted(Paged, kw_only=True, frozen=True):
+    """These keys may also come as Cyborg's pairs, `filters.field=F&filters.value=V`."""
+
+    sort_key: Line = "id"
+    sort_dir: Literal["asc", "desc"] = "asc"
+
+    @property
+    def page(self) -> Page:
+        return Page(self.limit, self.marker, self.sort_key, self.sort_dir == "desc")
+
+
+class Reason(Struct, forbid_unknown_fields=True, frozen=True):
+    reason: Line | None = None
+
+
+NO_REASON = Reason()

@@ -1,0 +1,106 @@
+"""/attributes"""
+
+from typing import Annotated
+from uuid import UUID
+
+import sqlalchemy as sa
+from msgspec import UNSET, Meta, Struct
+
+from accelsvc.api import decoding
+from accelsvc.api.call import Call
+from accelsvc.api.fields import Id, Line, NextLinks, Paged, Resource, is_uuid, uuid_in_path
+from accelsvc.db import attributes, deployables, devices
+from accelsvc.db.engine import Row
+from accelsvc.model import names
+from accelsvc.model.errors import Conflict, Invalid, NotFound
+
+MAX_ATTRIBUTES = 128  # of one deployable
+
+
+class AttributeQuery(Paged, frozen=True):
+    deployable_id: Id | None = None
+    key: Line | None = None
+
+
+class NewAttribute(Struct):
+    """The CLI wraps the fields in `attribute`."""
+
+    deployable_id: Id | Line | None = None  # or its UUID, as no route shows a deployable's id by itself
+    key: Annotated[Line, Meta(min_length=1)] | None = None
+    value: Line | None = None
+    attribute: "NewAttribute | None" = None
+
+
+class Attribute(Resource, kw_only=True):
+    deployable_id: int
+    key: str
+    value: str
+
+
+class Attributes(Struct):
+    attributes: list[Attribute]
+    attributes_links: NextLinks = UNSET
+
+
+def index(call: Call, query: AttributeQuery) -> Attributes:
+    """List attributes."""
+    rows = call.db.run(attributes.listing, {"deployable_id": query.deployable_id, "key": query.key}, query.page)
+    return Attributes(
+        [_view(call, row) for row in rows], query.next_links(call, "attributes", [row.uuid for row in rows])
+    )
+
+
+def show(call: Call, uuid: str) -> Attribute:
+    """Show an attribute."""
+    return _view(call, call.db.run(attributes.get, uuid_in_path(uuid)))
+
+
+def create(call: Call, body: NewAttribute) -> Attribute:
+    """Add an attribute. If its key starts with `trait`, its value becomes a trait of the provider."""
+    new = body.attribute or body
+    deployable, key, value = new.deployable_id, new.key, new.value
+    if deployable is None or key is None or value is None:
+        missing = (name for name in ("deployable_id", "key", "value") if getattr(new, name) is None)
+        raise Invalid(f"{', '.join(missing)}: missing")
+    if key.startswith(attributes.TRAIT_KEY) and (not names.is_trait(value) or value in names.NOVA_TRAITS):
+        raise Invalid("value: a trait is CUSTOM_ followed by A-Z, 0-9 and _, or a standard one that is not Nova's own")
+
+    def work(conn: sa.Connection) -> Row:
+        deployable_id = _deployable_id(conn, deployable)
+        devices.touch(conn, attributes.device_of(conn, deployable_id))
+        if len(attributes.of(conn, [deployable_id])[deployable_id]) >= MAX_ATTRIBUTES:
+            raise Conflict(f"deployable_id: a deployable has at most {MAX_ATTRIBUTES} attributes")
+        return attributes.add(conn, deployable_id, key, value)
+
+    row = call.db.transact(work)
+    call.courier.wake()
+    return _view(call, row)
+
+
+def delete(call: Call, uuid: str) -> None:
+    """Delete an attribute that an operator added."""
+
+    def work(conn: sa.Connection) -> None:
+        row = attributes.get(conn, uuid_in_path(uuid, NotFound))
+        if not row.by_operator:
+            raise Conflict(f"attribute {uuid} comes from the driver: change devices.yaml instead")
+        devices.touch(conn, attributes.device_of(conn, row.deployable_id))
+        attributes.remove(conn, row.id)
+
+    call.db.transact(work)
+    call.courier.wake()
+
+
+def _deployable_id(conn: sa.Connection, given: int | str) -> int:
+    if not is_uuid(str(given)):
+        return int(decoding.convert(given, Id, "deployable_id", strict=False))
+    for row in deployables.listing(conn, {"uuid": str(UUID(str(given)))}):
+        return int(row.id)
+    raise NotFound(f"deployable_id: deployable {given} was not found")
+
+
+def _view(call: Call, row: Row) -> Attribute:
+    _, uuid, deployable_id, key, value, _, created, updated = row
+    return Attribute(
+        deployable_id=deployable_id, key=key, value=value, **call.common("attributes", uuid, created, updated)
+    )

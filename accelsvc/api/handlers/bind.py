@@ -1,0 +1,121 @@
+"""PATCH /accelerator_requests: bind and unbind. A bind is complete before its 202, and calls only the database."""
+
+import time
+from typing import Annotated, Literal
+from uuid import UUID
+
+import sqlalchemy as sa
+from msgspec import Meta, Struct
+
+from accelsvc.api import versions
+from accelsvc.api.call import Call
+from accelsvc.api.fields import Line, uuid_in_path
+from accelsvc.api.handlers.arqs import reachable, see_through
+from accelsvc.db import arqs, binder
+from accelsvc.db.binder import Wish
+from accelsvc.model.errors import Error, Forbidden, Invalid, NoPlace, StillCleaning
+
+CLEANING_WAIT_SECONDS = 10
+MAX_ARQS = 1024  # a profile's most, and those of the server's ports
+NEEDED = ("/hostname", "/device_rp_uuid", "/instance_uuid")
+
+
+class Operation(Struct):
+    op: Literal["add", "remove"]
+    path: Literal["/hostname", "/device_rp_uuid", "/instance_uuid", "/project_id"]
+    value: Line | None = None
+
+
+Operations = Annotated[list[Operation], Meta(min_length=1, max_length=4)]
+Patch = Annotated[dict[UUID, Operations], Meta(min_length=1, max_length=MAX_ARQS)]
+
+
+def patch(call: Call, body: Patch) -> None:
+    """Bind ARQs, all of them or none, or unbind them."""
+    kinds = {operation.op for operations in body.values() for operation in operations}
+    if len(kinds) > 1:
+        raise Invalid("op: one request either adds (binds) or removes (unbinds)")
+    values = {str(uuid): _values(call, uuid, operations) for uuid, operations in body.items()}
+    wishes = {uuid: _wish(uuid, given) for uuid, given in values.items()} if kinds == {"add"} else None
+    call.require_service_token("binding or unbinding an accelerator request")
+    if wishes:
+        _counted_bind(call, wishes)
+        return
+
+    def unbind(conn: sa.Connection) -> arqs.Released:
+        return arqs.release(conn, reachable(call, conn, list(values), all_needed=True), unbind=True)
+
+    see_through(call, call.db.transact(unbind))
+
+
+def patch_one(call: Call, uuid: str, body: Patch) -> None:
+    """Bind or unbind one ARQ. The body has the same form."""
+    if list(map(str, body)) != [uuid_in_path(uuid)]:
+        raise Invalid(f"body: must have one key, {uuid}")
+    patch(call, body)
+
+
+def _values(call: Call, uuid: UUID, operations: list[Operation]) -> dict[str, str | None]:
+    values: dict[str, str | None] = {operation.path: operation.value for operation in operations}
+    if len(values) < len(operations):
+        raise Invalid(f"{uuid}: a path is given twice")
+    if "/project_id" in values:
+        versions.require(call.version, versions.PROJECT_IN_BIND, "/project_id")
+        if not call.is_admin:
+            raise Forbidden("/project_id: only an admin may set it")
+    return values
+
+
+def _wish(uuid: str, values: dict[str, str | None]) -> Wish:
+    for path in (*NEEDED, *values):
+        if not values.get(path):
+            raise Invalid(f"{uuid}: a bind needs a value for {path}")
+
+    def as_uuid(path: str) -> str:
+        try:
+            return str(UUID(values[path]))
+        except ValueError:
+            raise Invalid(f"{uuid}: the value for {path} is not a UUID") from None
+
+    return Wish(
+        str(values["/hostname"]),
+        as_uuid("/device_rp_uuid"),
+        as_uuid("/instance_uuid"),
+        values.get("/project_id"),
+    )
+
+
+def _counted_bind(call: Call, wishes: dict[str, Wish]) -> None:
+    began = time.monotonic()
+    failure: str | None = "error"
+    try:
+        _bind(call, wishes, began + CLEANING_WAIT_SECONDS)
+        failure = None
+    except NoPlace as error:
+        failure = "cleaning" if isinstance(error, StillCleaning) else "no_place"
+        call.courier.wake()
+        raise
+    except Error as error:
+        failure = "invalid" if error.status < 500 else failure
+        raise
+    finally:
+        call.runtime.bind_counts.observe(time.monotonic() - began, failure)
+
+
+def _bind(call: Call, wishes: dict[str, Wish], deadline: float) -> None:
+    pause = 0.02
+    while True:
+        outcome = call.db.transact(binder.bind, wishes, call.caller.project_id, call.is_admin)
+        if outcome.leftovers:
+            # Nova leaves them when it reschedules, and would attach them too. They go even if this bind fails.
+            for instance in {wish.instance_uuid for wish in wishes.values()}:
+                see_through(call, call.db.transact(arqs.release_instance, instance, keep=wishes.keys()))
+        elif outcome.refusal is None:
+            if outcome.urgent:
+                call.courier.wake()
+            return
+        elif isinstance(outcome.refusal, StillCleaning) and time.monotonic() + pause < deadline:
+            time.sleep(pause)
+            pause = min(1.5 * pause, 0.25)
+        else:
+            raise outcome.refusal

@@ -1,0 +1,102 @@
+"""Who may call what. The names are Cyborg's, so that a policy file written for it keeps its meaning.
+
+A rule tests roles. Which ARQs and usage records a caller reaches is decided by their project.
+"""
+
+from oslo_config import cfg
+from oslo_context.context import RequestContext
+from oslo_policy import policy
+
+from accelsvc.common import config
+from accelsvc.model.errors import Forbidden
+
+PREFIX = "cyborg:"
+_OWN = "project_id:%(project_id)s"
+_BASE = {
+    "admin_api": "role:admin or role:administrator",
+    "service_api": "role:service",
+    "project_admin_api": f"role:admin and {_OWN}",
+    "project_manager_api": f"role:manager and {_OWN}",
+    "project_member_api": f"role:member and {_OWN}",
+    "project_reader_api": f"role:reader and {_OWN}",
+    "project_manager_or_admin": "rule:project_manager_api or rule:admin_api",
+    "project_member_or_admin": "rule:project_member_api or rule:admin_api",
+    "project_reader_or_admin": "rule:project_reader_api or rule:admin_api",
+    "project_member_or_service": "rule:project_member_api or rule:service_api",
+    # No default uses these, but an operator's file may.
+    "is_admin": "rule:admin_api",
+    "admin_or_owner": f"rule:admin_api or {_OWN}",
+    "admin_or_user": "rule:admin_api or user_id:%(user_id)s",
+    "default": "rule:admin_api",
+    "public_api": "is_public_api:True",
+    "allow": "@",
+    "deny": "!",
+}
+_ADMIN, _MANAGER = "rule:admin_api", "rule:project_manager_or_admin"
+_MEMBER, _READER = "rule:project_member_or_service", "rule:project_reader_or_admin"
+RULES = {
+    "device_profile:get_all": (_READER, "List device profiles."),
+    "device_profile:get_one": (_READER, "Show a device profile."),
+    "device_profile:availability": (_READER, "Ask whether a device profile would schedule."),
+    "device_profile:create": (_ADMIN, "Create a device profile."),
+    "device_profile:delete": (_ADMIN, "Delete device profiles."),
+    "arq:get_all": (_READER, "List accelerator requests."),
+    "arq:get_one": (_READER, "Show an accelerator request."),
+    "arq:create": (_MEMBER, "Create accelerator requests."),
+    "arq:update": (_MEMBER, "Bind or unbind accelerator requests; a service token is needed too."),
+    "arq:delete": (_MEMBER, "Delete accelerator requests; bound ones need a service token too."),
+    "arq:release": (_ADMIN, "Delete a bound accelerator request without a service token."),
+    "device:get_all": (_MANAGER, "List devices, or their capacity."),
+    "device:get_one": (_MANAGER, "Show a device."),
+    "device:explain": (
+        _ADMIN,
+        "Show why a device is withheld, and the servers of all projects that are on it.",
+    ),
+    "device:enable": (_ADMIN, "Put a device back in use."),
+    "device:disable": (_ADMIN, "Take a device out of use."),
+    "device:clear": (_ADMIN, "Return the withheld places of a device."),
+    "deployable:get_all": (_MANAGER, "List deployables."),
+    "deployable:get_one": (_MANAGER, "Show a deployable."),
+    "deployable:program": (_ADMIN, "Program a deployable."),
+    "attribute:get_all": (_MANAGER, "List attributes."),
+    "attribute:get_one": (_MANAGER, "Show an attribute."),
+    "attribute:create": (_ADMIN, "Create an attribute."),
+    "attribute:delete": (_ADMIN, "Delete an attribute."),
+    "host:get_all": (_MANAGER, "List hosts."),
+    "host:get_one": (_MANAGER, "Show a host."),
+    "host:rescan": (_ADMIN, "Have a host scanned and compared with Placement."),
+    "host:enable": (_ADMIN, "Put a host back in use."),
+    "host:disable": (_ADMIN, "Take a host out of use."),
+    "host:delete": (_ADMIN, "Delete a host."),
+    "usage:get_all": (_MANAGER, "List usage records; only an admin sees those of other projects."),
+    "metrics:get": (_ADMIN, "Read the Prometheus metrics."),
+    "openapi:get": (_READER, "Read the OpenAPI document."),
+}
+
+
+def list_rules() -> list[policy.RuleDefault]:
+    return [policy.RuleDefault(name, check) for name, check in _BASE.items()] + [
+        policy.RuleDefault(PREFIX + name, check, text, scope_types=["project"]) for name, (check, text) in RULES.items()
+    ]
+
+
+class Policy:
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._enforcer = policy.Enforcer(conf)
+        self._enforcer.register_defaults(list_rules())
+        try:
+            self._enforcer.load_rules()
+        except (ValueError, AttributeError, cfg.Error) as error:
+            cause = f"{conf.oslo_policy.policy_file} is not a map of rules: {' '.join(str(error).split())}"
+            raise config.error(conf, "oslo_policy", "policy_file", cause) from None
+
+    def check(self, rule: str, caller: RequestContext) -> None:
+        target = {"project_id": caller.project_id, "user_id": caller.user_id}
+        try:
+            allowed = caller.project_id and self._enforcer.authorize(PREFIX + rule, target, caller)
+        except policy.InvalidScope:
+            allowed = False
+        if not allowed:
+            raise Forbidden(
+                f"the policy {PREFIX}{rule} does not allow this" + ("" if caller.project_id else " without a project")
+            )

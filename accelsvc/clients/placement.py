@@ -1,0 +1,147 @@
+"""The Placement calls that we make. Every write is safe to repeat."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+from oslo_config import cfg
+
+from accelsvc.clients.session import Refused, Service
+from accelsvc.model import names
+from accelsvc.model.records import Allocation, Provider, Stock
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A provider as lists show it."""
+
+    uuid: str
+    name: str
+    generation: int
+    parent_provider_uuid: str | None = None
+
+
+def is_race(error: Refused) -> bool:
+    """Somebody wrote the provider after we read it."""
+    return error.code == 409 and "placement.concurrent_update" in error.body
+
+
+class Placement:
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._request = Service(conf, "placement", "1.39").request
+        self._defined: set[str] = set()
+
+    def providers(self, **query: str) -> list[Node]:
+        return msgspec.convert(self._request("GET", "/resource_providers", **query)["resource_providers"], list[Node])
+
+    def root(self, name: str) -> Node | None:
+        return next((node for node in self.providers(name=name) if not node.parent_provider_uuid), None)
+
+    def read(self, node: Node) -> Provider:
+        if node.generation == 0:
+            return Provider()
+        traits = self._request("GET", f"/resource_providers/{node.uuid}/traits")["traits"]
+        return Provider(node.generation, self.inventories(node.uuid), frozenset(traits), self.allocations(node.uuid))
+
+    def inventories(self, uuid: str) -> dict[str, Stock]:
+        found = self._request("GET", f"/resource_providers/{uuid}/inventories")["inventories"]
+        return msgspec.convert(found, dict[str, Stock])
+
+    def allocations(self, uuid: str) -> dict[str, Allocation]:
+        """By consumer."""
+        found = self._request("GET", f"/resource_providers/{uuid}/allocations")["allocations"]
+        return msgspec.convert(found, dict[str, Allocation])
+
+    def providers_of(self, consumer: str) -> set[str]:
+        return set(self._request("GET", f"/allocations/{consumer}")["allocations"])
+
+    def create(self, uuid: str, name: str, parent: str | None) -> Node:
+        """If it exists under another root, it is moved."""
+        try:
+            body = {"uuid": uuid, "name": name, "parent_provider_uuid": parent}
+            return msgspec.convert(self._request("POST", "/resource_providers", body), Node)
+        except Refused as error:
+            if error.code != 409 or not self.providers(uuid=uuid):
+                raise
+        return self.move(uuid, name, parent)
+
+    def move(self, uuid: str, name: str, parent: str | None) -> Node:
+        body = {"name": name, "parent_provider_uuid": parent}
+        return msgspec.convert(self._request("PUT", f"/resource_providers/{uuid}", body), Node)
+
+    def delete(self, uuid: str) -> None:
+        try:
+            self._request("DELETE", f"/resource_providers/{uuid}")
+        except Refused as error:
+            if error.code != 404:
+                raise
+
+    def set_traits(self, uuid: str, provider: Provider, traits: frozenset[str]) -> Provider:
+        body = {"resource_provider_generation": provider.generation, "traits": traits}
+        reply = self._defining(
+            (f"/traits/{name}" for name in traits - provider.traits),
+            lambda: self._request("PUT", f"/resource_providers/{uuid}/traits", body),
+        )
+        return replace(provider, generation=reply["resource_provider_generation"], traits=traits)
+
+    def set_inventories(self, uuid: str, provider: Provider, inventories: dict[str, Stock]) -> Provider:
+        body = {"resource_provider_generation": provider.generation, "inventories": inventories}
+        reply = self._defining(
+            (f"/resource_classes/{name}" for name in inventories.keys() - provider.inventories.keys()),
+            lambda: self._request("PUT", f"/resource_providers/{uuid}/inventories", body),
+        )
+        return replace(provider, generation=reply["resource_provider_generation"], inventories=inventories)
+
+    def reshape(self, changes: Mapping[str, tuple[Provider, dict[str, Stock]]]) -> dict[str, Provider]:
+        """The inventories of many providers in one call, which needs the `service` role."""
+        inventories = {
+            uuid: {"resource_provider_generation": provider.generation, "inventories": wanted}
+            for uuid, (provider, wanted) in changes.items()
+        }
+        self._defining(
+            (
+                f"/resource_classes/{name}"
+                for old, new in changes.values()
+                for name in new.keys() - old.inventories.keys()
+            ),
+            lambda: self._request("POST", "/reshaper", {"inventories": inventories, "allocations": {}}),
+        )
+        # It writes each inventory twice and does not say so. A wrong guess costs one more read.
+        return {
+            uuid: replace(provider, generation=provider.generation + 2, inventories=wanted)
+            for uuid, (provider, wanted) in changes.items()
+        }
+
+    def has_candidates(self, query: Mapping[str, str]) -> bool:
+        return bool(self._request("GET", "/allocation_candidates", **query, limit=1)["allocation_requests"])
+
+    def knows(self, collection: str, name: str) -> bool:
+        """`collection` is "traits" or "resource_classes"."""
+        try:
+            self._request("GET", f"/{collection}/{name}")
+        except Refused as error:
+            if error.code != 404:
+                raise
+            return False
+        return True
+
+    def _defining(self, paths: Iterable[str], write: Callable[[], Any]) -> Any:
+        """Make the custom traits or classes that `write` needs, and again if they were deleted since."""
+        custom = {path for path in paths if names.is_custom(path.rpartition("/")[2])}
+        remembered = custom & self._defined
+        self._define(custom - remembered)
+        try:
+            return write()
+        except Refused as error:
+            if error.code != 400 or not remembered:
+                raise
+        self._define(remembered)
+        return write()
+
+    def _define(self, paths: set[str]) -> None:
+        for path in paths:
+            with suppress(Refused):  # the write that needs it will say what is wrong
+                self._request("PUT", path)
+                self._defined.add(path)

@@ -1,0 +1,92 @@
+"""The conductor's threads. Any number of conductors may run: their work list is the database."""
+
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from oslo_config import cfg
+
+from accelsvc.clients.nova import Nova
+from accelsvc.clients.placement import Placement
+from accelsvc.common.service import Loop
+from accelsvc.conductor import announcer, reaper
+from accelsvc.conductor.intake import Intake
+from accelsvc.conductor.reconciler import Reconciler
+from accelsvc.db import hosts
+from accelsvc.db.engine import Database
+from accelsvc.model.errors import Unavailable
+from accelsvc.rpc.courier import Bell, Courier
+
+LOG = logging.getLogger(__name__)
+WORKERS = 4
+BACKLOG = 24  # hosts; a change waits behind no more verifications than this
+POLL_SECONDS = 1  # what a lost wake-up costs
+MOST_PASSES = 4  # in a row, for one host
+
+
+class Conductor:
+    def __init__(self, conf: cfg.ConfigOpts, db: Database, agents: Bell, nova: Nova | None) -> None:
+        self._db, self._agents = db, agents
+        placement = Placement(conf)
+        self._courier = courier = Courier(conf, self, "accelsvc-conductor")
+        self.intake = Intake(conf, db, courier)
+        self.reconciler = Reconciler(conf, db, placement, courier)
+        self._workers = ThreadPoolExecutor(WORKERS, "reconciler")
+        self._lock = threading.Lock()
+        self._queued: set[int] = set()
+        self._behind = False  # the last poll left hosts out
+        self._dispatcher = Loop("dispatcher", self._dispatch, POLL_SECONDS, spacing=0.02)
+        self._loops = [
+            self._dispatcher,
+            Loop("announcer", lambda: announcer.announce(db, nova, courier), POLL_SECONDS),
+            Loop(
+                "expiry",
+                lambda: reaper.expire_unbound(conf, db),
+                min(600, max(1, conf.conductor.forget_after / 2)),
+            ),
+        ]
+        if nova:
+            self._loops.append(Loop("reaper", reaper.Reaper(conf, db, placement, nova, courier).reap, POLL_SECONDS))
+
+    def start(self) -> None:
+        self._courier.start()
+        for loop in self._loops:
+            loop.start()
+
+    def stop(self) -> None:
+        for loop in self._loops:
+            loop.stop()
+        self._workers.shutdown(cancel_futures=True)
+        self._courier.stop()
+
+    def wake_conductor(self) -> None:
+        with self._lock:
+            self._behind |= bool(self._queued)  # the news may be of a host that is in hand
+        self._dispatcher.wake()
+
+    def wake_agent(self, host: str) -> None:
+        self._agents.wake_agent(host)
+
+    def _dispatch(self) -> None:
+        due = self._db.run(hosts.due, BACKLOG)
+        with self._lock:
+            fresh = [host for host in due if host not in self._queued][: BACKLOG - len(self._queued)]
+            self._queued.update(fresh)
+            self._behind |= len(due) == BACKLOG
+        for host_id in fresh:
+            self._workers.submit(self._work, host_id)
+
+    def _work(self, host_id: int) -> None:
+        try:
+            for _ in range(MOST_PASSES):
+                if not self.reconciler.reconcile(host_id):
+                    break
+        except Unavailable as error:
+            LOG.warning("reconciler: %s", error)
+        except Exception:
+            LOG.exception("reconciler failed")
+        with self._lock:
+            self._queued.discard(host_id)
+            if self._behind and len(self._queued) < WORKERS:
+                self._behind = bool(self._queued)
+                self._dispatcher.wake()

@@ -1,0 +1,96 @@
+"""Attributes of deployables: the driver's, which mirror its offer, and the operator's."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import count
+from uuid import uuid4
+
+import sqlalchemy as sa
+from oslo_db import exception as db_error
+
+from accelsvc.common import clock
+from accelsvc.db import paging
+from accelsvc.db.engine import Row, chunks
+from accelsvc.db.tables import attributes, deployables
+from accelsvc.model import names
+from accelsvc.model.errors import Conflict, NotFound
+from accelsvc.model.inventory import Offer
+
+TRAIT_KEY = "trait"
+_OF = (
+    sa.select(attributes.c.deployable_id, attributes.c.key, attributes.c.value)
+    .where(attributes.c.deployable_id.in_(sa.bindparam("ids", expanding=True)))
+    .order_by(attributes.c.id)
+)
+_OPERATORS = _OF.where(attributes.c.by_operator)
+
+
+def of(conn: sa.Connection, deployable_ids: Sequence[int], operator_only: bool = False) -> dict[int, dict[str, str]]:
+    found: dict[int, dict[str, str]] = defaultdict(dict)
+    for ids in chunks(deployable_ids):
+        for deployable_id, key, value in conn.execute(_OPERATORS if operator_only else _OF, {"ids": ids}):
+            found[deployable_id][key] = value
+    return found
+
+
+def listing(conn: sa.Connection, filters: Mapping[str, object], page: paging.Page = paging.ALL) -> Sequence[Row]:
+    return paging.fetch(
+        conn,
+        paging.matching(attributes.select(), dict(attributes.c.items()), filters),
+        page,
+        attributes.c.uuid,
+    )
+
+
+def get(conn: sa.Connection, uuid: str) -> Row:
+    for row in listing(conn, {"uuid": uuid}):
+        return row
+    raise NotFound(f"attribute {uuid} was not found")
+
+
+def device_of(conn: sa.Connection, deployable_id: int) -> int:
+    device_id = conn.scalar(sa.select(deployables.c.device_id).where(deployables.c.id == deployable_id))
+    if device_id is None:
+        raise NotFound(f"deployable_id: deployable {deployable_id} was not found")
+    return int(device_id)
+
+
+def add(conn: sa.Connection, deployable_id: int, key: str, value: str) -> Row:
+    row = _row(deployable_id, key, value, by_operator=True)
+    try:
+        conn.execute(attributes.insert(), row)
+    except db_error.DBDuplicateEntry:
+        raise Conflict(f"key: deployable {deployable_id} already has the attribute {key}") from None
+    except db_error.DBReferenceError:
+        raise NotFound(f"deployable_id: deployable {deployable_id} was not found") from None
+    return get(conn, str(row["uuid"]))
+
+
+def remove(conn: sa.Connection, attribute_id: int) -> None:
+    conn.execute(attributes.delete().where(attributes.c.id == attribute_id))
+
+
+def mirror(conn: sa.Connection, offers: Mapping[int, Offer]) -> None:
+    """Write the class and the traits of each deployable's offer, under the keys that Cyborg uses."""
+    if not offers:
+        return
+    operators = of(conn, list(offers), operator_only=True)
+    conn.execute(attributes.delete().where(attributes.c.deployable_id.in_(offers), ~attributes.c.by_operator))
+    rows = []
+    for deployable_id, offer in offers.items():
+        keys = (key for number in count() if (key := f"{TRAIT_KEY}{number}") not in operators[deployable_id])
+        traits = dict.fromkeys((names.OWNER_TRAIT, *offer.traits, *offer.extra_traits))
+        pairs = [("rc", offer.resource_class), *((next(keys), trait) for trait in traits)]
+        rows += [_row(deployable_id, key, value, by_operator=False) for key, value in pairs]
+    conn.execute(attributes.insert(), rows)
+
+
+def _row(deployable_id: int, key: str, value: str, by_operator: bool) -> dict[str, object]:
+    return {
+        "uuid": str(uuid4()),
+        "deployable_id": deployable_id,
+        "key": key,
+        "value": value,
+        "by_operator": by_operator,
+        "created_at": clock.now(),
+    }

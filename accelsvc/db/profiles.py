@@ -1,0 +1,62 @@
+"""Device profiles."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+from oslo_db import exception as db_error
+
+from accelsvc.common import clock
+from accelsvc.db import paging
+from accelsvc.db.engine import Row
+from accelsvc.db.tables import arqs, profiles
+from accelsvc.model.errors import Conflict, NotFound
+from accelsvc.model.profiles import Group
+
+_BY_NAME = profiles.select().where(profiles.c.name == sa.bindparam("name"))
+
+
+def by_name(conn: sa.Connection, name: str) -> Row | None:
+    return conn.execute(_BY_NAME, {"name": name}).first()
+
+
+def by_uuid(conn: sa.Connection, uuid: str) -> Row | None:
+    return conn.execute(profiles.select().where(profiles.c.uuid == uuid)).first()
+
+
+def listing(conn: sa.Connection, names: Sequence[str] | None = None, page: paging.Page = paging.ALL) -> Sequence[Row]:
+    if names is not None and len(names) == 1 and page == paging.ALL:  # Nova's call
+        return conn.execute(_BY_NAME, {"name": names[0]}).all()
+    select = profiles.select() if names is None else profiles.select().where(profiles.c.name.in_(names))
+    return paging.fetch(conn, select, page, profiles.c.uuid)
+
+
+def create(conn: sa.Connection, uuid: str, name: str, description: str | None, groups: list[Group]) -> Row:
+    values = {
+        "uuid": uuid,
+        "name": name,
+        "description": description,
+        "groups": groups,
+        "created_at": clock.now(),
+    }
+    try:
+        conn.execute(profiles.insert(), values)
+    except db_error.DBDuplicateEntry as error:
+        field = "uuid" if "uuid" in error.columns else "name"
+        raise Conflict(f"{field}: a device profile with the {field} {values[field]} already exists") from None
+    return conn.execute(_BY_NAME, {"name": name}).one()
+
+
+def delete(conn: sa.Connection, names: Sequence[str] = (), uuids: Sequence[str] = ()) -> None:
+    chosen = profiles.c.name.in_(names) | profiles.c.uuid.in_(uuids)
+    used = sa.exists().where(arqs.c.profile_id == profiles.c.id).label("used")
+    rows = conn.execute(sa.select(profiles.c.name, profiles.c.uuid, used).where(chosen)).all()
+    if unknown := {*names, *uuids} - {value for row in rows for value in (row.name, row.uuid)}:
+        raise NotFound(f"device profile {min(unknown)} was not found")
+    in_use = [row.name for row in rows if row.used]
+    try:
+        if not in_use:
+            conn.execute(profiles.delete().where(chosen))
+            return
+    except db_error.DBReferenceError:
+        in_use = [row.name for row in rows]
+    raise Conflict(f"device profile {', '.join(in_use)} still has accelerator requests")

@@ -1,0 +1,48 @@
+"""Creating and upgrading the schema, and checking that it is there."""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from accelsvc.db.engine import Database
+from accelsvc.model.errors import ConfigError, Unavailable
+
+MIGRATIONS = Path(__file__).with_name("migrations")
+# A revision is the number that starts its file's name, so that a service can check it without Alembic.
+HEAD = max(path.name[:4] for path in MIGRATIONS.glob("versions/[0-9]*.py"))
+
+
+def upgrade(conn: sa.Connection) -> None:
+    from alembic import command, config
+
+    found = revision(conn)
+    if found and found > HEAD:
+        raise ConfigError(f"the database is at revision {found}, from a later release; this one knows {HEAD}")
+    settings = config.Config(attributes={"connection": conn})
+    settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+    command.upgrade(settings, "head")
+
+
+def revision(conn: sa.Connection) -> str | None:
+    names = sa.inspect(conn).get_table_names()
+    if "extended_accelerator_requests" in names:
+        raise ConfigError(
+            "[database] connection names Cyborg's database: give accelsvc an empty one, "
+            "then run accelsvc-manage import-cyborg"
+        )
+    found = conn.scalar(sa.text("SELECT version_num FROM alembic_version")) if "alembic_version" in names else None
+    return str(found) if found else None
+
+
+def require_current(db: Database) -> None:
+    """A later revision is fine, as `db sync` comes first in an upgrade. So is a database that is down just now."""
+    try:
+        found = db.run(revision)
+    except Unavailable:
+        return
+    if (found or "") < HEAD:
+        raise ConfigError(f"the database is at revision {found or 'none'}, not {HEAD}: run accelsvc-manage db sync")
+
+
+def ping(conn: sa.Connection) -> None:
+    conn.exec_driver_sql("SELECT 1")

@@ -1,0 +1,73 @@
+"""Sends wake-ups and notifications from threads of its own, so that nobody waits for the broker."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import msgspec
+import oslo_messaging as messaging
+from oslo_config import cfg
+
+from accelsvc.common import context
+from accelsvc.common.service import Loop
+
+MAX_WAITING = 10_000  # notifications; the oldest give way while the broker is down
+
+
+class Bell(Protocol):
+    def wake_conductor(self) -> None: ...
+
+    def wake_agent(self, host: str) -> None: ...
+
+
+class Courier:
+    """Nothing here is promised: what matters is in the database, and timers find it there."""
+
+    def __init__(self, conf: cfg.ConfigOpts, bell: Bell, service: str) -> None:
+        self._bell = bell
+        self._lock = threading.Lock()
+        self._conductor = False
+        self._agents: set[str] = set()
+        self._news: deque[tuple[str | None, str, Any]] = deque(maxlen=MAX_WAITING)
+        self._notifier = _notifier(conf, f"{service}:{conf.host}")
+        self.notifies = self._notifier is not None
+        self._waking = Loop("wake-ups", self._send_wake_ups, None, spacing=0.02)
+        self._notifying = Loop("notifications", self._send_news, None)
+
+    def start(self) -> None:
+        self._waking.start()
+        self._notifying.start()
+
+    def stop(self) -> None:
+        self._waking.stop(timeout=1, last_round=True)
+        self._notifying.stop(timeout=2, last_round=True)
+
+    def wake(self, conductor: bool = True, agents: Iterable[str] = ()) -> None:
+        with self._lock:
+            self._conductor |= conductor
+            self._agents.update(agents)
+        self._waking.wake()
+
+    def notify(self, event: str, payload: Mapping[str, object]) -> None:
+        if self.notifies:
+            self._news.append((context.request_id(), f"accelerator.{event}", msgspec.to_builtins(payload)))
+            self._notifying.wake()
+
+    def _send_wake_ups(self) -> None:
+        with self._lock:
+            conductor, agents, self._conductor, self._agents = self._conductor, self._agents, False, set()
+        if conductor:
+            self._bell.wake_conductor()
+        for host in agents:
+            self._bell.wake_agent(host)
+
+    def _send_news(self) -> None:
+        while self._news:
+            request_id, event, payload = self._news.popleft()
+            self._notifier.info({"request_id": request_id}, event, payload)
+
+
+def _notifier(conf: cfg.ConfigOpts, publisher: str) -> Any:
+    notifier = messaging.Notifier(messaging.get_notification_transport(conf), publisher)
+    return notifier if set(conf.oslo_messaging_notifications.driver) - {"noop"} else None

@@ -1,0 +1,186 @@
+"""The API and the conductor in this process, on a real database and the real Placement.
+
+No thread runs: a test says when the conductor works, so it knows what has happened by each line.
+"""
+
+from uuid import uuid4
+
+import msgspec
+import sqlalchemy as sa
+
+from accelsvc.agent.reporting import Reporter
+from accelsvc.api import app
+from accelsvc.clients.nova import Nova
+from accelsvc.clients.placement import Placement
+from accelsvc.common import clock, config
+from accelsvc.conductor import announcer, reaper
+from accelsvc.conductor.intake import Intake
+from accelsvc.conductor.reconciler import Reconciler
+from accelsvc.db import hosts, tables
+from accelsvc.db.engine import Database
+from accelsvc.model import profiles
+from accelsvc.model.inventory import Inventory
+from accelsvc.rpc import wire
+from accelsvc.rpc.courier import Courier
+from tests.support import client
+
+
+def write_conf(path, sections):
+    lines = (f"[{name}]\n" + "".join(f"{k} = {v}\n" for k, v in options.items()) for name, options in sections.items())
+    path.write_text("".join(lines))
+    return path
+
+
+def base_conf(database_url, placement_url, keystone, nova):
+    return {
+        "DEFAULT": {"transport_url": "fake://"},
+        "database": {"connection": database_url},
+        "keystone_authtoken": keystone.login("service") | {"www_authenticate_uri": keystone.url},
+        "placement": {"auth_type": "admin_token", "token": "admin", "endpoint": placement_url},
+        "nova": keystone.login("admin") | {"endpoint_override": nova.url},
+    }
+
+
+class Silence:
+    """A broker that loses every wake-up."""
+
+    def wake_conductor(self):
+        pass
+
+    def wake_agent(self, host):
+        pass
+
+
+class Rig:
+    def __init__(self, conf_file):
+        self.conf_file, self.conf = conf_file, config.new()
+        app.register_opts(self.conf)
+        config.load(self.conf, [], [str(conf_file)])
+        self.db = Database(self.conf)
+        self.service = app.Api(self.conf, self.db, Silence())
+        self.admin = client.Accelerator.of(self.service.behind_keystone())
+        self.nova = self.admin.via_nova()
+        self.courier = Courier(self.conf, Silence(), "test")
+        self.intake = Intake(self.conf, self.db, self.courier)
+        self.restart_conductor()
+        self.placement = client.Placement.of(self.conf.placement.endpoint)
+
+    def restart_conductor(self):
+        self.reconciler = Reconciler(self.conf, self.db, Placement(self.conf), self.courier)
+
+    def set(self, **options):
+        for name, value in options.items():
+            self.conf.set_override(name, value, "conductor")
+
+    def empty(self):
+        with self.db.engine.connect() as conn:
+            for table in reversed(tables.metadata.sorted_tables):
+                conn.execute(table.delete())
+
+    def sql(self, statement):
+        with self.db.engine.connect() as conn:
+            result = conn.execute(statement)
+            return result.all() if result.returns_rows else None
+
+    def report(self, report):
+        return self.intake.report(msgspec.json.decode(msgspec.json.encode(report), type=wire.Report))
+
+    def host(self, *devices, root=True, name=None, **inventory):
+        """A host that has reported these devices, and that the conductor has seen to."""
+        host = Host(self, name or f"host-{uuid4().hex[:12]}")
+        if root:
+            host.root = self.placement.make_root(host.name)
+        host.report(*devices, **inventory)
+        return host
+
+    def settle(self):
+        """Let the conductor do what is due."""
+        self.sql(tables.hosts.update().values(busy_until=clock.now()))
+        for host_id in self.db.run(hosts.due, 1000):
+            assert any(not self.reconciler.reconcile(host_id) for _ in range(6)), "the reconciler does not come to rest"
+
+    def verify(self):
+        """As if `verify_interval` had passed."""
+        self.sql(tables.hosts.update().values(verify_at=clock.now()))
+        self.settle()
+
+    def reap(self):
+        self.verify()
+        due = tables.bindings.update().where(tables.bindings.c.check_at.is_not(None))
+        self.sql(due.values(check_at=clock.now()))
+        reaper.Reaper(self.conf, self.db, Placement(self.conf), Nova(self.conf), self.courier).reap()
+        self.settle()
+
+    def announce(self):
+        announcer.announce(self.db, Nova(self.conf), self.courier)
+
+    def pass_time(self, seconds):
+        """Make all that is stored this much older."""
+        shift = clock.after(seconds) - clock.now()
+        for table in tables.metadata.sorted_tables:
+            times = [column for column in table.c if isinstance(column.type, sa.DateTime)]
+            for row_id, *values in self.sql(sa.select(table.c.id, *times)) if times else ():
+                older = {column: value - shift for column, value in zip(times, values, strict=True) if value}
+                self.sql(table.update().where(table.c.id == row_id).values(older))
+
+
+class Host:
+    """An agent without hardware, and Nova's part in a server's life on its host."""
+
+    def __init__(self, rig, name, machine="boot-1"):
+        self.rig, self.name, self.root = rig, name, None
+        self.reporter = Reporter(name, machine, rig)
+        self.inventory = Inventory(root_names=(name,))
+
+    def report(self, *devices, settle=True, **inventory):
+        self.inventory = Inventory(devices, **{"root_names": self.inventory.root_names} | inventory)
+        return self.beat(settle=settle)
+
+    def beat(self, cleaned=(), settle=True):
+        reply = self.reporter.report(self.inventory, cleaned)
+        if settle:
+            self.rig.settle()
+        return reply
+
+    def clean(self):
+        return self.beat([cleanup.uuid for cleanup in self.beat(settle=False).cleanups])
+
+    def view(self):
+        return self.rig.admin.get(f"/v2/hosts/{self.name}")
+
+    def devices(self):
+        return self.rig.admin.get(f"/v2/devices?host={self.name}")["devices"]
+
+    def device(self):
+        (only,) = self.devices()
+        return only
+
+    def deployables(self):
+        return self.rig.admin.get(f"/v2/deployables?hostname={self.view()['hostname']}")["deployables"]
+
+    def provider(self, index=0):
+        return self.deployables()[index]["rp_uuid"]
+
+    def free(self, index=0):
+        return self.rig.placement.free(self.provider(index))
+
+    def traits(self, index=0):
+        return set(self.rig.placement.part(self.provider(index), "traits"))
+
+    def try_boot(self, group, index=0, allocate=True, nova=None, instance=None):
+        """Returns the instance and the answer to its bind."""
+        nova, instance, provider = nova or self.rig.nova, instance or str(uuid4()), self.provider(index)
+        if allocate:
+            assert self.rig.placement.allocate(instance, {self.root: {"VCPU": 1}, provider: profiles.resources(group)})
+        return instance, nova.bind(nova.create(self.rig.admin.profile(group)), provider, instance, self.name)
+
+    def boot(self, group, **how):
+        instance, reply = self.try_boot(group, **how)
+        assert reply.status == 202, reply.text
+        self.rig.settle()
+        return instance
+
+    def delete(self, instance):
+        self.rig.nova.release(instance)
+        self.rig.placement.deallocate(instance)
+        self.rig.settle()
