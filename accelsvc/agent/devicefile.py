@@ -207,7 +207,12 @@ def _rule(number: int, values: dict[str, Any], installed: list[str]) -> Rule:
         return rule  # a driver that does not load must not hide the others; the scan reports it
     if extra := sorted(given & _KEYS_OF_SOME_DRIVERS - driver.keys):
         raise Misconfigured(f"the {rule.driver} driver takes no {extra[0]}")
-    driver.check(rule)
+    try:
+        driver.check(rule)
+    except Misconfigured:
+        raise
+    except Exception as error:
+        raise Misconfigured(f"the {rule.driver} driver failed to check it: {error!r}") from error
     return rule
 
 
@@ -217,9 +222,7 @@ def _check_pool(rule: Rule, pool: PoolRule) -> None:
     priced: dict[Cost, str] = {}
     for name, cost in pool.types.items():
         if bool(cost.memory_mb) != bool(pool.memory_mb) or bool(cost.millicores) != bool(pool.millicores):
-            raise Misconfigured(
-                f"pool: {name}: give memory_mb, and millicores if any, for the pool and each type"
-            )
+            raise Misconfigured(f"pool: {name}: give memory_mb, and millicores if any, for the pool and each type")
         if cost.memory_mb > pool.memory_mb or cost.millicores > pool.millicores:
             raise Misconfigured(f"pool: {name} costs more than the whole pool")
         if cost.memory_mb and (twin := priced.setdefault(cost, name)) != name:

@@ -41,6 +41,4 @@ class Reporter:
                 self._heard = None if reply.refusal else digest
                 return reply
             whole = True
-        raise Unavailable(
-            "the conductor keeps asking for the inventory; does another agent use this host name?"
-        )
+        raise Unavailable("the conductor keeps asking for the inventory; does another agent use this host name?")

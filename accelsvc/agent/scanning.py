@@ -101,9 +101,7 @@ class Scanner:
             device = replace(device, health=Health.BLOCKED, reason=reasons[choice.address])
         elif choice.address.lower() in marks:
             device = replace(device, health=Health.UNHEALTHY, reason=marks[choice.address.lower()])
-        reasons |= {
-            p.key: f"unhealthy: {marks[p.key.lower()]}" for p in device.places if p.key.lower() in marks
-        }
+        reasons |= {p.key: f"unhealthy: {marks[p.key.lower()]}" for p in device.places if p.key.lower() in marks}
         reasons.pop(choice.address, None)
         scan.devices.append(_block_places(device, reasons))
         scan.rules[choice.address] = choice.excluded.get(choice.address) or choice.rule or Rule()
@@ -124,9 +122,7 @@ class Scanner:
                 scan.problems.append(f"rule {rule.number} does not suit {choice.address}: {error}")
             return withheld(driver.identify(choice.address), f"rule {rule.number}: {error}")
         network = [names.custom(rule.physical_network)] if rule.physical_network else []
-        extra = tuple(
-            trait for trait in dict.fromkeys([*rule.traits, *network]) if trait != names.OWNER_TRAIT
-        )
+        extra = tuple(trait for trait in dict.fromkeys([*rule.traits, *network]) if trait != names.OWNER_TRAIT)
         offers = tuple(
             replace(
                 offer,
@@ -147,7 +143,7 @@ def _failure(what: str, error: Exception) -> str:
 def _checked(device: Device, choice: Choice) -> Device:
     """The conductor would refuse the host's whole report for one driver's mistake."""
     device = replace(device, driver=choice.driver, address=choice.address)
-    device = msgspec.convert(msgspec.to_builtins(device), Device)
+    device = msgspec.json.decode(msgspec.json.encode(device), type=Device)
     keys = [place.key for place in device.places]
     if len(keys) > MAX_PLACES:
         raise ValueError(f"it has {len(keys)} places, and the limit is {MAX_PLACES}")

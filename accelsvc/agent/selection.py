@@ -26,9 +26,7 @@ def matches(match: Match, candidate: Candidate) -> bool:
         (not match.vendor_id or candidate.vendor_id in match.vendor_id)
         and (not match.product_id or candidate.product_id in match.product_id)
         and (not match.pci_class or candidate.pci_class.startswith(match.pci_class))
-        and (
-            not match.address or (bool(candidate.address) and fits(candidate.address.lower(), match.address))
-        )
+        and (not match.address or (bool(candidate.address) and fits(candidate.address.lower(), match.address)))
         and (not match.parent or (bool(candidate.parent) and fits(candidate.parent.lower(), match.parent)))
     )
 
@@ -41,9 +39,7 @@ def is_named(match: Match, candidate: Candidate) -> bool:
     )
 
 
-def choose(
-    rules: Sequence[Rule], found: Mapping[str, Sequence[Candidate]], failed: Collection[str]
-) -> list[Choice]:
+def choose(rules: Sequence[Rule], found: Mapping[str, Sequence[Candidate]], failed: Collection[str]) -> list[Choice]:
     """`found` has each driver's candidates. A rule of a `failed` driver still keeps later rules off."""
     devices: dict[str, list[tuple[str, Candidate]]] = defaultdict(list)
     for driver, candidates in found.items():
@@ -65,14 +61,10 @@ def _choose(
         if choice.rule:
             taken = {candidate.address for candidate in choice.selected} | {"", *choice.excluded}
             if rule.driver == choice.driver and not rule.exclude:
-                choice.contested = {
-                    c.address: rule for c in hits if c.address not in taken
-                } | choice.contested
+                choice.contested = {c.address: rule for c in hits if c.address not in taken} | choice.contested
         elif rule.exclude:
             choice.excluded = {candidate.address: rule for candidate in hits} | choice.excluded
-            worth_showing |= any(
-                c.accelerator or is_named(rule.match, c) for c in hits if c.address == address
-            )
+            worth_showing |= any(c.accelerator or is_named(rule.match, c) for c in hits if c.address == address)
         else:
             choice.driver, choice.rule, choice.selected = rule.driver, rule, hits
     return choice if choice.rule or worth_showing else None

@@ -104,15 +104,11 @@ class Agent:
         cleaned, rules, marks = self._cleaner.cleaned(), self._rules, self._marks
         scan = self._scanner.scan(rules.rules, marks.reasons)
         waiting = [device for device in scan.devices if any(p.blocked == UNPREPARED for p in device.places)]
-        self._unprepared = {
-            d.address: self._unprepared[d.address] for d in waiting if d.address in self._unprepared
-        }
+        self._unprepared = {d.address: self._unprepared[d.address] for d in waiting if d.address in self._unprepared}
         inventory = self._inventory(scan, rules, marks)
         self._log_news(inventory)
         # Only the reply to a whole inventory says which devices are held.
-        reply = self._reporter.report(
-            inventory, cleaned, self._conf.agent.report_interval, whole=bool(waiting)
-        )
+        reply = self._reporter.report(inventory, cleaned, self._conf.agent.report_interval, whole=bool(waiting))
         if reply.refusal or self._stopping.is_set():
             self._cleaner.assign(())
             if reply.refusal:

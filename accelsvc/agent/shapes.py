@@ -88,9 +88,7 @@ class Number:
         text = _text(node)
         digits = re.fullmatch(r"\+?(0|[1-9][0-9]*)(\.0)?", text)
         if not digits or not self.least <= int(digits[1]) <= self.most:
-            wanted = (
-                f"a whole number from {self.least} to {self.most}" if self.least < self.most else self.most
-            )
+            wanted = f"a whole number from {self.least} to {self.most}" if self.least < self.most else self.most
             raise Wrong(node.line, f"must be {wanted}, not {text!r}")
         return int(digits[1])
 
@@ -175,8 +173,6 @@ class Record:
         return self.build(**values)
 
     def schema(self) -> Schema:
-        properties = {
-            key: {"description": text} | shape.schema() for key, (shape, text) in self.fields.items()
-        }
+        properties = {key: {"description": text} | shape.schema() for key, (shape, text) in self.fields.items()}
         required = {"required": list(self.required)} if self.required else {"minProperties": 1}
         return {"type": "object", "properties": properties, "additionalProperties": False} | required

@@ -80,9 +80,7 @@ class _Builder:
                 children.append(self.node(child, depth + 1))
                 if (weight := weight + children[-1].weight) > MAX_VALUES:
                     raise Wrong(line, f"more than {MAX_VALUES} values")
-            node = Node(
-                _mapping(children) if isinstance(event, yaml.MappingStartEvent) else children, line, weight
-            )
+            node = Node(_mapping(children) if isinstance(event, yaml.MappingStartEvent) else children, line, weight)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node

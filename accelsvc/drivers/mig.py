@@ -50,9 +50,7 @@ def check(counts: Mapping[MdevType, int], extension: Mapping[str, MigProfile]) -
             )
         board, profile_name = name[1], f"{name[2]}g.{name[3]}gb"
         if not (profile := {**GEOMETRIES.get(board, {}), **extension}.get(profile_name)):
-            raise Misconfigured(
-                f"the MIG profile {profile_name} of {board} is unknown; add it under geometry"
-            )
+            raise Misconfigured(f"the MIG profile {profile_name} of {board} is unknown; add it under geometry")
         if 0 < kind.max_instance < count:
             raise Misconfigured(f"the card takes at most {kind.max_instance} of {kind.label}, not {count}")
         with_media += count if name[4] else 0

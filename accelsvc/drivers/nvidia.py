@@ -23,9 +23,7 @@ class NvidiaDriver(Driver):
     def check(cls, rule: Rule) -> None:
         check_addresses(rule)
         if rule.unmanaged and not (rule.type and rule.count):
-            raise Misconfigured(
-                "unmanaged needs a type and a count: sysfs does not say how many a card takes"
-            )
+            raise Misconfigured("unmanaged needs a type and a count: sysfs does not say how many a card takes")
         if rule.pool and (rule.pool.memory_mb or any(cost != Cost() for cost in rule.pool.types.values())):
             raise Misconfigured("pool: the sizes of an NVIDIA card come from sysfs, so list only its types")
 

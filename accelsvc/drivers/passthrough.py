@@ -7,10 +7,8 @@ from accelsvc.drivers import cards
 from accelsvc.drivers.base import NotClean
 from accelsvc.drivers.sysfs import Function, Sysfs, listing
 from accelsvc.model import pci
-from accelsvc.model.inventory import Device, Occupant, Offer, Place
+from accelsvc.model.inventory import OPEN, Device, Occupant, Offer, Place
 from accelsvc.model.rules import Rule
-
-OPEN = "a guest has it open"
 
 
 def describe(
@@ -86,9 +84,7 @@ def _obstacle(sysfs: Sysfs, function: Function, rule: Rule) -> str | None:
         return "it has no IOMMU group; enable the IOMMU in the firmware and on the kernel's command line"
     mates = sysfs.group_mates(function)
     if in_the_way := [f"{mate.address} ({mate.driver})" for mate in mates if _is_on_host_driver(mate)]:
-        return (
-            f"its IOMMU group has functions on host drivers: {', '.join(in_the_way)}; bind them to vfio-pci"
-        )
+        return f"its IOMMU group has functions on host drivers: {', '.join(in_the_way)}; bind them to vfio-pci"
     return None
 
 

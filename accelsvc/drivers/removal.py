@@ -5,8 +5,8 @@ import time
 
 from accelsvc.drivers import definitions
 from accelsvc.drivers.base import NotClean
-from accelsvc.drivers.passthrough import OPEN
 from accelsvc.drivers.sysfs import Sysfs, link_name, listing
+from accelsvc.model.inventory import OPEN
 
 # Removing a vGPU while NVIDIA's driver still tidies up after its guest can lose it until a reboot.
 _NVIDIA_GRACE = 0.5
@@ -23,9 +23,7 @@ def remove(sysfs: Sysfs, parent: str, uuid: str) -> None:
     if definitions.exists(uuid) or _directory(sysfs, parent, uuid):
         _undefine_and_stop(sysfs, parent, uuid)
     if not visible:
-        raise NotClean(
-            f"libvirt's mdev definitions are out of sight; mount {definitions.DIRECTORY} into the container"
-        )
+        raise NotClean(f"libvirt's mdev definitions are out of sight; mount {definitions.DIRECTORY} into the container")
 
 
 def _undefine_and_stop(sysfs: Sysfs, parent: str, uuid: str) -> None:

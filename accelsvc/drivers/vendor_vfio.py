@@ -14,10 +14,9 @@ import msgspec
 
 from accelsvc.drivers import cards, mediated
 from accelsvc.drivers.base import UNPREPARED, Host, Misconfigured, NotClean
-from accelsvc.drivers.passthrough import OPEN
 from accelsvc.drivers.sysfs import Function, MdevType, Sysfs
 from accelsvc.model import pci
-from accelsvc.model.inventory import Device, Occupant, Place
+from accelsvc.model.inventory import OPEN, Device, Occupant, Place
 from accelsvc.model.rules import Rule
 
 _NEEDS_UNMANAGED = (

@@ -88,9 +88,7 @@ class Card:
         kinds = list(mediated.find_types(self._types, pool.types))
         for kind in kinds:
             if mig.is_backed(kind):
-                raise Misconfigured(
-                    f"pool: {kind.label} is backed by MIG, whose instances are fixed; use split"
-                )
+                raise Misconfigured(f"pool: {kind.label} is backed by MIG, whose instances are fixed; use split")
             if not (kind.memory_mb and kind.max_instance):
                 raise Misconfigured(f"pool: sysfs gives no framebuffer and max_instance for {kind.label}")
         reading = Reading.of(self._parents, kinds)
@@ -136,9 +134,7 @@ class Card:
         creatable = [by_parent for by_parent in reading.available.values() if any(by_parent.values())]
         for vf in self._parents:
             lags = vf.name not in used and not (vf.has_types and all(room[vf.name] for room in creatable))
-            yield mediated.place(
-                vf, False, "it cannot create what the card's other VFs can" if lags else None
-            )
+            yield mediated.place(vf, False, "it cannot create what the card's other VFs can" if lags else None)
 
 
 def _refuses(kind: MdevType) -> str:

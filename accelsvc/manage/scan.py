@@ -160,9 +160,7 @@ def _text(result: Row, path: str) -> str:
             [row["address"], row["model"], row["driver"], ", ".join(_counted(row, t) for t in row["types"])]
             for row in result["unselected"]
         ]
-        parts.append(
-            "Accelerators that no rule selects:\n" + _table(["Address", "Model", "Driver", "Types"], rows)
-        )
+        parts.append("Accelerators that no rule selects:\n" + _table(["Address", "Model", "Driver", "Types"], rows))
     if result["starter"]:
         parts.append(f"To start with, save this as {path}:\n\n{result['starter']}".rstrip())
     if result["problems"]:

@@ -62,8 +62,7 @@ class Tree:
 
     def vgpu_type(self, parent: Path, number: int, name: str, gb: int, most: int, available: int) -> None:
         description = (
-            f"num_heads=4, frl_config=60, framebuffer={gb * 1024}M, "
-            f"max_resolution=7680x4320, max_instance={most}"
+            f"num_heads=4, frl_config=60, framebuffer={gb * 1024}M, max_resolution=7680x4320, max_instance={most}"
         )
         self.mdev_type(parent, f"nvidia-{number}", available, name=name, description=description)
 

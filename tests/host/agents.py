@@ -33,9 +33,7 @@ class Peer:
         if self.refusal:
             return wire.Reply(refusal=self.refusal)
         has_news = report.inventory is not None or report.cleaned
-        unknown = report.inventory is None and (
-            not self.inventory or wire.digest(self.inventory) != report.digest
-        )
+        unknown = report.inventory is None and (not self.inventory or wire.digest(self.inventory) != report.digest)
         if unknown or (has_news and report.turn != self.turn):
             return wire.Reply(self.turn, resend=True)
         if has_news:
@@ -43,9 +41,7 @@ class Peer:
             self.inventory = report.inventory or self.inventory
             for uuid in report.cleaned:
                 self.pending.pop(uuid, None)
-        return wire.Reply(
-            self.turn, cleanups=tuple(self.pending.values()), held=self.held if has_news else ()
-        )
+        return wire.Reply(self.turn, cleanups=tuple(self.pending.values()), held=self.held if has_news else ())
 
     @property
     def devices(self):

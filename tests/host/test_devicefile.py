@@ -52,23 +52,18 @@ def test_a_file_as_people_save_it_gives_the_same_rules(saved):
 
 def test_ids_that_look_like_numbers_stay_text():
     (rule,) = devicefile.parse(
-        "devices:\n- driver: pci\n  match:\n    address: 0000:00:03.0\n"
-        "    product_id: [1e04, 0010]\n    class: 0x03"
+        "devices:\n- driver: pci\n  match:\n    address: 0000:00:03.0\n    product_id: [1e04, 0010]\n    class: 0x03"
     )
     assert rule.match == Match(("0000:00:03.0",), (), ("1e04", "0010"), ("03",))
 
 
-@pytest.mark.parametrize(
-    ("written", "read"), [("", ""), ("Zoë 👩\u200d🔧", "Zoë 👩\u200d🔧"), ('"a\\0\\nb"', "a b")]
-)
+@pytest.mark.parametrize(("written", "read"), [("", ""), ("Zoë 👩\u200d🔧", "Zoë 👩\u200d🔧"), ('"a\\0\\nb"', "a b")])
 def test_any_text_will_do_as_a_reason(written, read):
     assert devicefile.parse(f"devices:\n- exclude: true\n  reason: {written}")[0].reason == read
 
 
 def test_anchors_and_merges():
-    first, second = devicefile.parse(
-        "devices:\n- &t4 {driver: nvidia, type: T4-2Q}\n- {<<: *t4, type: T4-4Q}"
-    )
+    first, second = devicefile.parse("devices:\n- &t4 {driver: nvidia, type: T4-2Q}\n- {<<: *t4, type: T4-4Q}")
     assert (second.number, second.driver, first.type, second.type) == (2, "nvidia", "T4-2Q", "T4-4Q")
 
 

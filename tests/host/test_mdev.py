@@ -23,8 +23,7 @@ def test_only_the_files_that_the_kernel_guarantees_are_needed(host):
 def test_a_parent_with_more_than_the_limit_offers_the_limit(host):
     host.mdev_type(host.root / "devices/vfio_ap/matrix", "vfio_ap-passthrough", 65536)
     assert (
-        device(host, "driver: mdev, match: {parent: matrix}, type: vfio_ap-passthrough").offers[0].total
-        == MAX_PLACES
+        device(host, "driver: mdev, match: {parent: matrix}, type: vfio_ap-passthrough").offers[0].total == MAX_PLACES
     )
 
 
@@ -38,9 +37,7 @@ def test_a_pci_parent_whose_driver_is_late_is_not_ready(host):
 
 def test_count_class_and_traits_come_from_the_rule(host):
     host.mtty()
-    rule = (
-        f"{MTTY}, type: mtty-1, count: 8, resource_class: custom_serial, traits: [CUSTOM_LAB, OWNER_CYBORG]"
-    )
+    rule = f"{MTTY}, type: mtty-1, count: 8, resource_class: custom_serial, traits: [CUSTOM_LAB, OWNER_CYBORG]"
     (offer,) = device(host, rule).offers
     assert (offer.total, offer.capacity) == (8, 24)
     assert (offer.resource_class, offer.extra_traits) == ("CUSTOM_SERIAL", ("CUSTOM_LAB",))
@@ -155,9 +152,7 @@ def test_pool_that_sysfs_cannot_deliver_is_withheld(host, pool, cause):
     foreign=st.lists(st.sampled_from(list(trees.BUDGETS[3][1])), max_size=4),
     honest=st.booleans(),
 )
-def test_a_pool_that_is_offered_never_promises_more_than_is_available(
-    tmp_path_factory, costs, memory, foreign, honest
-):
+def test_a_pool_that_is_offered_never_promises_more_than_is_available(tmp_path_factory, costs, memory, foreign, honest):
     host = trees.Host(tmp_path_factory.mktemp("pool"))
     host.mbochs()
     for type_id in foreign:

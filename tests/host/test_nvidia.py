@@ -119,9 +119,7 @@ def test_vendor_names_are_kept_and_traits_derived(host, name, traits):
 def test_an_unknown_type_names_the_nearest_and_hides_no_other_card(host):
     host.t4("0000:3b:00.0")
     host.t4(CARD)
-    found = scan(
-        host, "driver: nvidia, match: {address: 3b:00.0}, type: T4_16Q", "driver: nvidia, type: T4-2Q"
-    )
+    found = scan(host, "driver: nvidia, match: {address: 3b:00.0}, type: T4_16Q", "driver: nvidia, type: T4-2Q")
     assert is_withheld(found.devices[0], "rule 1", "did you mean T4-16Q?")
     assert figures(found.devices[1]) == (8, 0, 8)
     assert len(found.problems) == 1
@@ -152,9 +150,7 @@ def test_pool_is_narrowed_by_a_sibling_series_and_blocked_by_another_size(host):
     assert "T4-1Q" in device(host, POOL).offers[0].blocked
 
 
-@pytest.mark.parametrize(
-    ("types", "cause"), [("T4-4Q, T4-4C", "cost the same"), ("T4-4Q, 232", "the same type")]
-)
+@pytest.mark.parametrize(("types", "cause"), [("T4-4Q, T4-4C", "cost the same"), ("T4-4Q, 232", "the same type")])
 def test_pool_refuses_types_that_a_profile_could_not_tell_apart(host, types, cause):
     host.t4(CARD)
     assert is_withheld(device(host, f"driver: nvidia, pool: {{types: [{types}]}}"), cause)

@@ -74,8 +74,6 @@ def test_the_card_of_a_failed_driver_does_not_fall_to_a_later_rule(host, monkeyp
     host.t4("0000:3b:00.0")
     host.function("0000:5e:00.0", "10ee", "5004", "120000")
     monkeypatch.setattr(NvidiaDriver, "discover", lambda self: 1 / 0)
-    found = scan(
-        host, "driver: nvidia, match: {product_id: 1eb8}, type: T4-2Q", "driver: pci, match: {address: '*'}"
-    )
+    found = scan(host, "driver: nvidia, match: {product_id: 1eb8}, type: T4-2Q", "driver: pci, match: {address: '*'}")
     assert [device.address for device in found.devices] == ["0000:5e:00.0"]
     assert (found.failed_drivers, found.failed_addresses) == (["nvidia"], ["0000:3b:00.0"])

@@ -141,9 +141,7 @@ def test_model_names_come_from_the_right_vendor(tmp_path, monkeypatch):
     assert [cards.model_name("aaa1", f"000{n}") for n in (1, 2, 4)] == ["First", "aaa1:0002", "Fourth"]
 
 
-@pytest.mark.parametrize(
-    ("rule", "total"), [("", 16), (", count: 3", 3), (f", count: {MAX_PLACES}", MAX_PLACES)]
-)
+@pytest.mark.parametrize(("rule", "total"), [("", 16), (", count: 3", 3), (f", count: {MAX_PLACES}", MAX_PLACES)])
 def test_fake_device(host, rule, total):
     fake = device(host, f"driver: fake{rule}")
     (offer,) = fake.offers

@@ -43,9 +43,7 @@ def test_the_starter_file_selects_every_accelerator_that_was_seen(run, recorded,
 def test_the_table_says_by_which_rule_and_why_not(run, recorded):
     rules = text("driver: fake, hosts: other", "driver: nvidia, type: T4-4Q")
     status, output = run(recorded("nvidia-t4"), "--host", "gpu-01", rules=rules)
-    rows = [
-        [cell.strip() for cell in line.split("|")[3:-1]] for line in output.splitlines() if "| 0000" in line
-    ]
+    rows = [[cell.strip() for cell in line.split("|")[3:-1]] for line in output.splitlines() if "| 0000" in line]
     assert rows == [["2 (nvidia)", "ok", "VGPU", "T4-4Q", "4", "0", room] for room in "04"]
     assert "0000:3b:00.0: the card serves one size at a time, and GRID T4-2Q" in output
     assert status == 0
@@ -64,8 +62,6 @@ def test_a_file_that_was_named_must_exist(run, host, tmp_path):
 
 def test_it_changes_nothing(run, host, tmp_path):
     host.l40s("0000:26:00.0")
-    _, result = run(
-        host, "-f", "json", rules=text("driver: nvidia, type: L40S-8Q, count: 6, unmanaged: true")
-    )
+    _, result = run(host, "-f", "json", rules=text("driver: nvidia, type: L40S-8Q, count: 6, unmanaged: true"))
     assert result["devices"][0]["offers"][0]["room"] == 6
     assert (host.vgpu_types("0000:26:00.0"), sorted(os.listdir(tmp_path))) == ({}, ["device_config", "sys"])

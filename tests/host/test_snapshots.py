@@ -37,9 +37,7 @@ def test_t4_of_another_size_names_the_vgpu_in_the_way(recorded, name, total):
 
 
 def test_t4_is_not_also_offered_whole(recorded):
-    found = scan(
-        recorded("nvidia-t4"), "driver: nvidia, type: T4-2Q", "driver: pci, match: {vendor_id: 10de}"
-    )
+    found = scan(recorded("nvidia-t4"), "driver: nvidia, type: T4-2Q", "driver: pci, match: {vendor_id: 10de}")
     assert [offer.resource_class for d in found.devices for offer in d.offers] == ["VGPU", "VGPU"]
     assert is_withheld(devices(recorded("nvidia-t4"), "driver: nvidia")[T4_USED], "serves mdevs")
 
@@ -145,9 +143,7 @@ def test_passthrough_vfs_are_places_of_their_pf(recorded):
 
 @pytest.mark.parametrize("address", ["10000:00:02.0", "10000:01:00.0"])
 def test_passthrough_wide_domain_is_refused(recorded, address):
-    assert is_withheld(
-        device(recorded("passthrough-mixed"), f"driver: pci, match: {{address: '{address}'}}"), "ffff"
-    )
+    assert is_withheld(device(recorded("passthrough-mixed"), f"driver: pci, match: {{address: '{address}'}}"), "ffff")
     assert not devices(recorded("passthrough-mixed"), f"driver: pci, match: {{address: '{address[1:]}'}}")
 
 
@@ -171,10 +167,7 @@ def test_nothing_is_offered_without_a_rule(recorded):
     ],
 )
 def test_sample_parents_drain_their_siblings(recorded, name, parent, kind, expected):
-    assert (
-        figures(device(recorded(name), f"driver: mdev, match: {{parent: '{parent}'}}, type: {kind}"))
-        == expected
-    )
+    assert figures(device(recorded(name), f"driver: mdev, match: {{parent: '{parent}'}}, type: {kind}")) == expected
 
 
 def test_a_parent_off_pci_gets_no_invented_address(recorded):

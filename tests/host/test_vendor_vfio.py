@@ -30,9 +30,7 @@ def writes(host, monkeypatch):
 
 
 def offered(peer, count):
-    return until(
-        lambda: CARD in peer.devices and len(places := free_places(peer.devices[CARD])) == count and places
-    )
+    return until(lambda: CARD in peer.devices and len(places := free_places(peer.devices[CARD])) == count and places)
 
 
 def reboot(host, rig):

@@ -69,9 +69,7 @@ class Host(Tree):
     def enable_vfs(self, address, count, product_id=None, driver=""):
         """Returns their addresses, which start at function 4."""
         card = self.path(address)
-        vendor, product, pci_class = (
-            (card / f).read_text().strip()[2:] for f in ("vendor", "device", "class")
-        )
+        vendor, product, pci_class = ((card / f).read_text().strip()[2:] for f in ("vendor", "device", "class"))
         bus = address.rpartition(":")[0]
         vfs = [f"{bus}:{n // 8:02x}.{n % 8}" for n in range(4, 4 + count)]
         for index, vf in enumerate(vfs):
@@ -109,18 +107,14 @@ class Host(Tree):
 
     def vgpu_types(self, address):
         """The type number of each VF that has one."""
-        numbers = {
-            vf: int((self.path(vf) / "nvidia/current_vgpu_type").read_text()) for vf in self.vfs(address)
-        }
+        numbers = {vf: int((self.path(vf) / "nvidia/current_vgpu_type").read_text()) for vf in self.vfs(address)}
         return {vf: number for vf, number in numbers.items() if number}
 
     def follow_vgpu_types(self, address):
         """Bring an L40S's lists of creatable types in line with its VFs' current types."""
         current = self.vgpu_types(address)
         sizes = {gb for number, _, gb, _ in L40S_TYPES if number in current.values()}
-        rows = [
-            f"{n:<6}: {name}" for n, name, gb, most in L40S_TYPES if sizes <= {gb} and len(current) < most
-        ]
+        rows = [f"{n:<6}: {name}" for n, name, gb, most in L40S_TYPES if sizes <= {gb} and len(current) < most]
         for vf in self.vfs(address):
             table = "\n".join(["ID    : vGPU Name", *([] if vf in current else rows)])
             self.set(vf, **{"nvidia/creatable_vgpu_types": table})
@@ -174,9 +168,7 @@ class Host(Tree):
         shutil.rmtree(path)
 
     def _mdev_path(self, uuid):
-        return next(
-            p.resolve() / uuid for p in (self.root / "class/mdev_bus").iterdir() if (p / uuid).exists()
-        )
+        return next(p.resolve() / uuid for p in (self.root / "class/mdev_bus").iterdir() if (p / uuid).exists())
 
     def _recount(self, parent, *coming):
         physfn = self.path(parent) / "physfn"
