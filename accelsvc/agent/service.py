@@ -81,7 +81,9 @@ class Agent:
                 self.wake()
 
     def _run(self) -> None:
-        self._fqdn = socket.getfqdn()  # here, since it may wait for DNS
+        # Here, since it may wait for DNS. Like libvirt, take no answer that every machine would share.
+        fqdn = socket.getfqdn()
+        self._fqdn = self._conf.host if fqdn.startswith("localhost") else fqdn
         while not self._stopping.is_set():
             self._woken.clear()
             settled = False

@@ -46,7 +46,7 @@ class NvidiaDriver(Driver):
         naming = mediated.Naming("VGPU", card_trait, lambda kind: _type_traits(card, kind))
         if found := mediated.parents_of(sysfs, address):
             return vgpu.Card(device, found, naming).describe(rule)
-        if vendor_vfio.serves(sysfs, card):
+        if any(vendor_vfio.is_vgpu(sysfs, vf) for vf in card.vfs):
             return self._vendor_vfio.describe(device, rule, naming)
         return cards.not_ready(device, _why_no_types(card))
 
@@ -62,10 +62,10 @@ class NvidiaDriver(Driver):
         sysfs = Sysfs(self.host.sysfs.root)
         if cleanup.handle_type == "MDEV":
             removal.remove(sysfs, cleanup.place, cleanup.uuid)
-        elif cleanup.place == cleanup.address:
-            passthrough.clean(sysfs, cleanup.place)
-        else:
+        elif vendor_vfio.is_vgpu(sysfs, cleanup.place):
             self._vendor_vfio.clean(sysfs, cleanup.place)
+        else:
+            passthrough.clean(sysfs, cleanup.place)
 
 
 def _type_traits(card: Function, kind: MdevType) -> tuple[str, ...]:

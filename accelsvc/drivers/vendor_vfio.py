@@ -26,8 +26,8 @@ _NEEDS_UNMANAGED = (
 _NONE = "nvidia-0"
 
 
-def serves(sysfs: Sysfs, card: Function) -> bool:
-    return any(_current(sysfs.function(vf)) for vf in card.vfs)
+def is_vgpu(sysfs: Sysfs, address: str) -> bool:
+    return sysfs.has(address) and bool(_current(sysfs.function(address)))
 
 
 class Cards:
@@ -111,9 +111,7 @@ class Cards:
 
     def clean(self, sysfs: Sysfs, address: str) -> None:
         """Destroying the vGPU wipes the last guest's memory."""
-        sysfs.require()
-        if not sysfs.has(address) or not _current(vf := sysfs.function(address)):
-            return
+        vf = sysfs.function(address)
         with self._writing:
             _set_type(sysfs, vf, _NONE)
             if its := self._ours().get(address):

@@ -7,6 +7,8 @@ import sys
 import threading
 from pathlib import Path
 
+import pytest
+
 from accelsvc import sample
 from accelsvc.model.inventory import FileState, Health
 from tests.host.agents import Rig, until
@@ -50,9 +52,17 @@ def test_a_file_that_is_bad_from_the_start_speaks_for_no_device(rig):
     assert rig.start("driver: fak").inventory.file_state is FileState.BROKEN
 
 
+@pytest.mark.parametrize(
+    ("fqdn", "names"),
+    [("gpu-01.lan", ("gpu-01.lan", "gpu-01")), ("gpu-01", ("gpu-01",)), ("localhost", ("gpu-01",))],
+)
+def test_the_root_is_sought_under_both_names(rig, monkeypatch, fqdn, names):
+    monkeypatch.setattr(socket, "getfqdn", lambda: fqdn)
+    assert rig.start().inventory.root_names == names
+
+
 def test_reload_takes_up_new_options(rig, tmp_path):
     peer = rig.start()
-    assert peer.inventory.root_names == tuple(dict.fromkeys((socket.getfqdn(), "gpu-01")))
     (tmp_path / "other.yaml").write_text("devices: [{driver: fake}]")
     rig.set(device_config=tmp_path / "other.yaml", resource_provider_name="gpu-01.example.org")
     rig.agent.reload()
@@ -121,10 +131,11 @@ def test_a_clean_up_that_is_issued_again_is_done_again(host, rig):
     assert UUID in peer.pending
 
 
-def test_a_pci_function_is_clean_when_its_guest_lets_go(host, rig):
+@pytest.mark.parametrize(("driver", "address"), [("nvidia", CARD), ("pci", CARD), ("nvidia", "0000:3a:00.0")])
+def test_a_pci_function_is_clean_when_its_guest_lets_go(host, rig, driver, address):
     host.function(CARD, "10de", "1eb8", driver="vfio-pci", enable=1)
     peer = rig.start("driver: nvidia")
-    rig.release(UUID, "nvidia", CARD, handle_type="PCI")
+    rig.release(UUID, driver, address, CARD, "PCI")
     until(lambda: "a guest has it open" in peer.problems)
     host.set(CARD, enable=0)
     until(lambda: not peer.pending)

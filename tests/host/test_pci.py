@@ -3,7 +3,10 @@ import shutil
 import pytest
 
 from accelsvc.drivers import cards
+from accelsvc.model import room
+from accelsvc.model.errors import NoPlace, StillCleaning
 from accelsvc.model.inventory import MAX_PLACES, Health
+from accelsvc.model.records import Deployable, Hold, HoldState, StoredDevice
 from tests.host.scans import device, devices, figures, free_places, is_withheld, scan
 
 CARD, OTHER = "0000:3b:00.0", "0000:af:00.0"
@@ -54,6 +57,17 @@ def test_a_function_that_a_guest_has_open_takes_no_other(host, vfs):
         host.set(vf, enable=1)
     nic = device(host, VFS)
     assert (nic.health, nic.offers[0].total, free_places(nic)) == (Health.OK, 12, vfs[1:])
+
+
+def test_a_bind_waits_for_a_released_function_that_was_last_seen_open(host):
+    host.function(CARD, "10de", "1eb8", driver="vfio-pci", enable=1)
+    card = device(host, "driver: nvidia")
+    deployable = Deployable(1, "deployable", "name", "provider", card.offers[0], 1)
+    released = Hold("bind", HoldState.CLEANING, "", CARD, 0, "server", "provider", "PGPU", "PCI")
+    for holds, refusal in (((released,), StillCleaning), ((), NoPlace)):
+        with pytest.raises(NoPlace) as caught:
+            room.seat(StoredDevice(1, "device", 0, card, holds=holds), deployable, {})
+        assert caught.type is refusal
 
 
 def test_an_exclude_of_one_vf_leaves_the_others(host, vfs):
