@@ -30,16 +30,24 @@ def register_opts(conf: cfg.ConfigOpts) -> None:
     engine.register_opts(conf)
     session.register_opts(conf)
     for section, opts in auth_token.list_opts():
-        conf.register_opts(opts, section)
+        # The middleware registers them again, which fails for a deprecated one that has been read.
+        conf.register_opts([opt for opt in opts if not opt.deprecated_for_removal], section)
+    loading.register_auth_conf_options(conf, AUTH)
     conf.register_opts(http_proxy_to_wsgi.OPTS, "oslo_middleware")
     conf.set_default("service_type", "accelerator", AUTH)  # else application credentials with access rules fail
     conf.set_default("include_service_catalog", False, AUTH)  # we use none, and it is most of a token
     conf.set_default("http_connect_timeout", 30, AUTH)
 
 
-class _Authentication(auth_token.AuthProtocol):
+class _Authentication(auth_token.AuthProtocol):  # type: ignore[misc]
+    def _create_identity_server(self) -> Any:
+        """Services that share a cache read each other's tokens, and Nova fails on one without its catalog."""
+        if self._conf.get("memcached_servers") or getattr(self._conf.oslo_conf_obj[AUTH], "use_oslo_cache", False):
+            self._include_service_catalog = True
+        return super()._create_identity_server()
+
     def validate_allowed_request(self, request: Any, token: dict[str, Any]) -> None:
-        """Access rules are checked only once our type is found in the catalog, which we do not fetch."""
+        """Access rules are checked only once our type is found in the catalog, which we may not have fetched."""
         catalog = [{"type": self._conf.get("service_type")}]
         super().validate_allowed_request(request, {"catalog": catalog} | token)
 

@@ -12,6 +12,7 @@ from accelsvc.model.errors import ConfigError, Error, Unavailable
 from accelsvc.rpc import wire
 
 EXCHANGE = "accelsvc"
+FIRST_TIMEOUT = 8
 
 
 class Bus:
@@ -26,7 +27,7 @@ class Bus:
             raise ConfigError(
                 f"{', '.join(conf.config_file)}: [DEFAULT] transport_url: not a URL such as rabbit://user:pw@host/"
             ) from None
-        self._host: str = conf.host
+        self._conf, self._timeout = conf, FIRST_TIMEOUT
         # No retries: the sender has a timer of its own, and newer news by then.
         self._conductors, self._agents = (
             messaging.get_rpc_client(self._transport, messaging.Target(topic=topic, version=wire.VERSION), retry=0)
@@ -34,8 +35,15 @@ class Bus:
         )
 
     def report(self, report: wire.Report) -> wire.Reply:
+        """A conductor may die with the report in hand, so give up early; but a busy one gets more time next."""
+        timeout = min(self._timeout, self._conf.rpc_response_timeout)
+        self._timeout = 2 * timeout
+        # Without `at_least_once`, a report sent before any conductor has made its queue waits out the timeout.
+        routed = messaging.TransportOptions(at_least_once=True)
         with _delivering():
-            reply = self._conductors.call({}, "report", report=msgspec.to_builtins(report))
+            client = self._conductors.prepare(timeout=timeout, transport_options=routed)
+            reply = client.call({}, "report", report=msgspec.to_builtins(report))
+        self._timeout = FIRST_TIMEOUT
         return msgspec.convert(reply, wire.Reply)
 
     def wake_conductor(self) -> None:
@@ -54,7 +62,7 @@ class Bus:
 
     def _server(self, topic: str, *endpoints: object) -> Any:
         """An oslo.messaging server. Its `start` blocks for as long as the broker is down."""
-        target = messaging.Target(topic=topic, server=self._host)
+        target = messaging.Target(topic=topic, server=self._conf.host)
         return messaging.get_rpc_server(self._transport, target, list(endpoints))
 
 
@@ -62,6 +70,8 @@ class Bus:
 def _delivering() -> Iterator[None]:
     try:
         yield
+    except messaging.exceptions.MessageUndeliverable:
+        raise Unavailable("no conductor has connected to the message broker yet") from None
     except (messaging.MessagingException, OSError) as error:
         raise Unavailable(f"no answer through the message broker: {error}") from error
 
