@@ -87,7 +87,9 @@ CONDUCTOR = [
         default=86400,
         min=0,
         mutable=True,
-        help="Seconds after which the unused provider of an absent device, or an ARQ that is not bound, is deleted.",
+        help="Seconds after which an ARQ that is not bound is deleted, and the unused provider of an absent device "
+        "leaves its host's tree. That provider is deleted after as long again. Keep this above Nova's "
+        "[compute] resource_provider_association_refresh, or builds on that host fail until Nova refreshes.",
     ),
     cfg.HostAddressOpt("metrics_host_ip", default="127.0.0.1", help="Address on which metrics are served."),
     cfg.PortOpt(

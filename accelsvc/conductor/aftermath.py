@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from accelsvc.clients.placement import Placement
 from accelsvc.common import clock
+from accelsvc.conductor.retirement import retire
 from accelsvc.db import bindings, deployables, devices
 from accelsvc.db.engine import Database
 from accelsvc.model import providers
@@ -50,7 +51,7 @@ class Aftermath:
             forgotten = [part for part in device.deployables if self._is_forgotten(device, part, busy)]
             for deployable in forgotten:
                 if deployable.rp_uuid in self.actual:
-                    placement.delete(deployable.rp_uuid)
+                    retire(placement, deployable.rp_uuid, self.actual[deployable.rp_uuid])
             is_forgotten = len(forgotten) == len(device.deployables) and self._is_device_forgotten(device)
             if retyped or forgotten or is_forgotten:
                 db.transact(_reshape, device, retyped, forgotten, is_forgotten)

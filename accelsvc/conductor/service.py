@@ -9,7 +9,7 @@ from oslo_config import cfg
 from accelsvc.clients.nova import Nova
 from accelsvc.clients.placement import Placement
 from accelsvc.common.service import Loop
-from accelsvc.conductor import announcer, reaper
+from accelsvc.conductor import announcer, reaper, retirement
 from accelsvc.conductor.intake import Intake
 from accelsvc.conductor.reconciler import Reconciler
 from accelsvc.db import hosts
@@ -36,14 +36,12 @@ class Conductor:
         self._queued: set[int] = set()
         self._behind = False  # the last poll left hosts out
         self._dispatcher = Loop("dispatcher", self._dispatch, POLL_SECONDS, spacing=0.02)
+        rarely = min(600, max(1, conf.conductor.forget_after / 2))
         self._loops = [
             self._dispatcher,
             Loop("announcer", lambda: announcer.announce(db, nova, courier), POLL_SECONDS),
-            Loop(
-                "expiry",
-                lambda: reaper.expire_unbound(conf, db),
-                min(600, max(1, conf.conductor.forget_after / 2)),
-            ),
+            Loop("expiry", lambda: reaper.expire_unbound(conf, db), rarely),
+            Loop("retirement", lambda: retirement.delete_retired(conf, placement), rarely),
         ]
         if nova:
             self._loops.append(Loop("reaper", reaper.Reaper(conf, db, placement, nova, courier).reap, POLL_SECONDS))

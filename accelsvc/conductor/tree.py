@@ -5,6 +5,7 @@ from functools import cached_property
 
 from accelsvc.clients.placement import Node, Placement
 from accelsvc.clients.session import Refused
+from accelsvc.conductor.retirement import retire
 from accelsvc.model import names, providers
 from accelsvc.model.records import Allocation, Deployable, Provider, Stock
 
@@ -88,7 +89,7 @@ class Tree:
                 continue
             try:
                 if not provider.allocations:
-                    self._placement.delete(uuid)
+                    retire(self._placement, uuid, provider)
                     continue
                 if not provider.fully_reserved:
                     shut = {name: replace(stock, reserved=stock.total) for name, stock in provider.inventories.items()}
