@@ -54,9 +54,7 @@ def parse():
     add("user", nargs="?", default="admin", choices=keystone.USERS)
     command("kill", lambda cloud, args: cloud.processes.kill(args.name), "SIGKILL one process")("name")
     command("start", lambda cloud, args: cloud.processes.start(args.name), "start it again")("name")
-    command(
-        "down", lambda cloud, _: cloud.down(), "stop everything, and drop its databases and virtual hosts"
-    )
+    command("down", lambda cloud, _: cloud.down(), "stop everything, and drop its databases and virtual hosts")
     return parser.parse_args()
 
 

@@ -12,10 +12,7 @@ class AcceleratorClient(Client):
         return name
 
     def new_arqs(self, profile):
-        return [
-            arq["uuid"]
-            for arq in self.post("/accelerator_requests", {"device_profile_name": profile})["arqs"]
-        ]
+        return [arq["uuid"] for arq in self.post("/accelerator_requests", {"device_profile_name": profile})["arqs"]]
 
     def bind(self, arqs, provider, instance, hostname):
         """The reply, whatever its status."""

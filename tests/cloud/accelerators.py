@@ -78,6 +78,8 @@ class Accelsvc:
             "device_config": self.device_config(agent.host),
             "sysfs_root": agent.sysfs or empty,
             "resource_provider_name": agent.host,
+            "health_file": self._site.state / f"health-{agent.host}",
+            "state_dir": self._site.state / f"agent-{agent.host}",
         }
         self._spawn("agent", agent.host, {"DEFAULT": {"host": agent.host}, "agent": options})
 
@@ -128,9 +130,7 @@ class Cyborg:
         config = ("--config-file", self.config)
         cloud.processes.run(venv.BIN / "cyborg-dbsync", *config, "upgrade")
         service = "cyborg" if beside else "accelerator"
-        wsgi.serve(
-            cloud, "cyborg-api", "cyborg.wsgi.api", port=site.port(service), workers=workers, argv=config
-        )
+        wsgi.serve(cloud, "cyborg-api", "cyborg.wsgi.api", port=site.port(service), workers=workers, argv=config)
         for name in ("cyborg-conductor", "cyborg-agent"):
             cloud.processes.spawn(name, venv.BIN / name, *config)
         wsgi.wait(cloud, "cyborg-api", site.url(service))

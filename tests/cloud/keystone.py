@@ -64,9 +64,7 @@ def _populate(site, api):
         return api.post(f"/{kind}s", {kind: fields})[kind]["id"]
 
     roles = {role["name"]: role["id"] for role in api.get("/roles")["roles"]}
-    projects = {
-        name: create("project", name=name, domain_id="default") for name in ("service", "demo", "other")
-    }
+    projects = {name: create("project", name=name, domain_id="default") for name in ("service", "demo", "other")}
     for name, (project, granted) in USERS.items():
         if granted:
             user = create("user", name=name, password=PASSWORD, domain_id="default")
@@ -120,7 +118,7 @@ def login(site, user):
 
 def authtoken(site, user):
     """A service's [keystone_authtoken]."""
-    return login(site, user) | {"www_authenticate_uri": site.url("keystone"), "interface": "public"}
+    return login(site, user) | {"www_authenticate_uri": site.url("keystone")}
 
 
 def openrc(site, user):

@@ -7,6 +7,7 @@ from tests.cloud import keystone, placement, venv, wsgi
 from tests.cloud.processes import PROGRAMS
 from tests.cloud.site import COMPUTES
 
+CACHE_SECONDS = 3
 FLAVOR = {"id": "1", "name": "tiny", "ram": 64, "disk": 1, "vcpus": 1}
 
 
@@ -32,6 +33,8 @@ def prepare(cloud):
             "placement": account,
             "neutron": account,
             "service_user": account | {"send_service_user_token": True},
+            # A compute fails every claim while a deleted provider is in its cache, by default for 300 s.
+            "compute": {"resource_provider_association_refresh": CACHE_SECONDS},
             "vnc": {"enabled": False},
             "conductor": {"workers": 1},
             "scheduler": {"workers": 1},
@@ -55,9 +58,7 @@ def start(cloud):
         (site.state / host).mkdir()
         options = {"host": host, "compute_driver": "recording.Driver", "state_path": site.state / host}
         own = site.configure(f"{host}.conf", {"DEFAULT": options})
-        processes.spawn(
-            host, venv.BIN / "python", PROGRAMS / "nova_compute.py", *config, "--config-file", own
-        )
+        processes.spawn(host, venv.BIN / "python", PROGRAMS / "nova_compute.py", *config, "--config-file", own)
     api = cloud.client("placement")
     for host in COMPUTES:
         schedulable = f"/resource_providers?name={host}&resources=VCPU:1&required=COMPUTE_ACCELERATORS"

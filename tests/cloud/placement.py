@@ -29,6 +29,12 @@ def providers(api):
     return api.get("/resource_providers")["resource_providers"]
 
 
+def reserved(api, provider):
+    """Resource class: how much of it the provider holds back."""
+    inventories = api.get(f"/resource_providers/{provider}/inventories")["inventories"]
+    return {name: inventory["reserved"] for name, inventory in inventories.items()}
+
+
 def remove_children(api):
     """Delete every provider but the roots, and all allocations of the consumers that use one."""
     for provider in providers(api):

@@ -27,9 +27,7 @@ class Storage:
     def prepare(self):
         pattern = self._prefix.replace("_", r"\_")
         for account in self._accounts:
-            self.sql(
-                f"CREATE USER {account} IDENTIFIED BY '{PASSWORD}'; GRANT ALL ON `{pattern}%`.* TO {account}"
-            )
+            self.sql(f"CREATE USER {account} IDENTIFIED BY '{PASSWORD}'; GRANT ALL ON `{pattern}%`.* TO {account}")
 
     def remove(self):
         for name in self._ours(self.sql("SHOW DATABASES")):

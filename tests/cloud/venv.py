@@ -34,6 +34,4 @@ def uwsgi():
 
 
 def _add(*requirements):
-    subprocess.run(
-        [BIN / "uv", "pip", "install", "--quiet", "--python", BIN / "python", *requirements], check=True
-    )
+    subprocess.run([BIN / "uv", "pip", "install", "--quiet", "--python", BIN / "python", *requirements], check=True)

@@ -10,8 +10,7 @@ def serve(cloud, name, module, *, port=None, workers=1, argv=(), first="sys", **
     launcher = "serve_" + name.replace("-", "_")
     # The services parse sys.argv, which would be gunicorn's own.
     (site.etc / f"{launcher}.py").write_text(
-        f"import sys\nsys.argv = {[name, *map(str, argv)]}\n"
-        f"import {first}\nfrom {module} import application\n"
+        f"import sys\nsys.argv = {[name, *map(str, argv)]}\nimport {first}\nfrom {module} import application\n"
     )
     cloud.processes.spawn(
         name,

@@ -1,7 +1,10 @@
 """Every phase for real, on a test cloud: install, register, start from the written units, bind, unstack."""
 
+import hashlib
+import json
 import os
 import shutil
+import socket
 import sys
 from pathlib import Path
 
@@ -28,9 +31,7 @@ def cloud(sandbox):
         identity = cloud.client("keystone")
         (ours,) = identity.get("/services?type=accelerator")["services"]
         identity.delete(f"/services/{ours['id']}")
-        cloud.processes.spawn(
-            "memcached", "memcached", "-l", "127.0.0.1", "-p", MEMCACHED_PORT, "-u", "nobody"
-        )
+        cloud.processes.spawn("memcached", "memcached", "-l", "127.0.0.1", "-p", MEMCACHED_PORT, "-u", "nobody")
         yield cloud
 
 
@@ -60,6 +61,13 @@ def provide_commands(sandbox):
         "SANDBOX_KEYSTONE": keystone.auth_url(SITE),
         "SANDBOX_SYSTEMCTL": str(write_script(sandbox.root / "systemctl", systemctl)),
     }
+
+
+def cached_token(token):
+    with socket.create_connection(("127.0.0.1", MEMCACHED_PORT)) as connection, connection.makefile() as reply:
+        connection.sendall(f"get tokens/{hashlib.sha256(token.encode()).hexdigest()}\r\n".encode())
+        assert reply.readline().startswith("VALUE")
+        return json.loads(reply.readline())
 
 
 def test_the_services_run_from_what_the_plugin_wrote(sandbox, cloud):
@@ -94,6 +102,9 @@ def test_the_services_run_from_what_the_plugin_wrote(sandbox, cloud):
     arq = fleet.bind_without_a_server(cloud, url)
     assert arq["state"] == "Bound"
     until("the event", lambda: arq["uuid"] in SITE.log("nova").read_text())
+
+    # Nova shares this memcached, and needs the catalog in whatever token it finds there.
+    assert cached_token(cloud.token("demo"))["token"]["catalog"]
 
     units = [f"devstack@accelsvc-{role}.service" for role in ("agent", "api", "conductor")]
     assert [name for name in cloud.processes.names("devstack@") if cloud.processes.pid(name)] == units

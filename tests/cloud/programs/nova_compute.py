@@ -28,7 +28,7 @@ def record(action, instance, arqs):
         file.write(json.dumps(line) + "\n")
 
 
-class Driver(fake.FakeDriver):
+class Driver(fake.FakeDriverWithoutFakeNodes):  # its node keeps its UUID, so the compute can restart
     def spawn(self, context, instance, *args, accel_info=None, **kwargs):
         fail_if_told("spawn", exception.InstancePowerOnFailure)
         record("spawn", instance, accel_info)
