@@ -196,6 +196,9 @@ bindings = _table(
     id_type=BigId,
 )
 
+# The UUID of each profile, deployable and ARQ taken over from Cyborg. It outlives them, so no import brings one back.
+imported = sa.Table("imported", metadata, sa.Column("uuid", sa.String(36), primary_key=True))
+
 # What the API processes have counted, all of them together.
 counters = sa.Table(
     "counters",

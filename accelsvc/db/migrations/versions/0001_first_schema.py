@@ -216,6 +216,7 @@ def upgrade() -> None:
         sa.Index("ix_bindings_released_at", "released_at"),
         sa.Index("ix_bindings_untold", "untold"),
     )
+    _create("imported", {"uuid": sa.String(36)}, {})
     _create(
         "counters",
         {"name": sa.String(64), "value": sa.Double},
