@@ -27,7 +27,10 @@ Row = dict[str, Any]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sysfs-root", metavar="DIR", help="default: [agent] sysfs_root")
     parser.add_argument("--device-config", metavar="FILE", help="default: [agent] device_config")
-    parser.add_argument("--host", metavar="NAME", help="for the rules' hosts globs; default: [DEFAULT] host")
+    # oslo.config refuses an argument that has the name of an option.
+    parser.add_argument(
+        "--host", dest="as_host", metavar="NAME", help="for the rules' hosts globs; default: [DEFAULT] host"
+    )
     parser.add_argument("-f", "--format", choices=["table", "json"], default="table")
 
 
@@ -39,7 +42,7 @@ def run(conf: cfg.ConfigOpts, args: argparse.Namespace) -> int:
     )
     if not root.is_dir():
         raise ConfigError(f"{root}: not a directory, so not a sysfs root")
-    host = Host(args.host or conf.host, root, Path(conf.agent.state_dir))
+    host = Host(args.as_host or conf.host, root, Path(conf.agent.state_dir))
     has_file = args.device_config or devicefile.read(path) is not None
     rules = devicefile.load(path) if has_file else ()
     scanner, marks = Scanner(host), Marks().reread(conf.agent.health_file)

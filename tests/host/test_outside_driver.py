@@ -18,13 +18,7 @@ from accelsvc.model.inventory import Health, Offer, Place
 from tests.host.scans import scan
 
 PAGE = Path(__file__).parents[2] / "doc/writing-a-driver.rst"
-SCAN = """
-import argparse
-from accelsvc.common import config
-from accelsvc.manage import scan
-scan.add_arguments(parser := argparse.ArgumentParser())
-scan.run(config.load(config.new(), [], []), parser.parse_args())
-"""
+MANAGE = Path(sys.executable).with_name("accelsvc-manage")
 
 
 def test_the_documented_package_serves_as_a_driver(tmp_path, host):
@@ -39,7 +33,7 @@ def test_the_documented_package_serves_as_a_driver(tmp_path, host):
 
     arguments = ["--sysfs-root", host.root, "--device-config", "devices.yaml", "-f", "json"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
-    output = subprocess.check_output([sys.executable, "-c", SCAN, *arguments], env=environment, cwd=tmp_path)
+    output = subprocess.check_output([MANAGE, "scan", "--host", "a", *arguments], env=environment, cwd=tmp_path)
     (device,) = json.loads(output)["devices"]
     assert (device["driver"], device["address"]) == ("shelf", "shelf-a")
     assert [place["key"] for place in device["places"]] == ["bay-3", "bay-1", "bay-2"]
