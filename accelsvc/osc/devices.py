@@ -126,7 +126,7 @@ def _name(device: Item) -> str:
 
 def _provider_lines(provider: Item) -> str:
     offer = " ".join(filter(None, (provider["resource_class"], provider["type"])))
-    return "\n  ".join([provider["name"], f"{offer}: {free_text(provider)}", *provider["traits"]])
+    return "\n  ".join([provider["name"], provider["rp_uuid"], f"{offer}: {free_text(provider)}", *provider["traits"]])
 
 
 def _holder_lines(holder: Item) -> str:

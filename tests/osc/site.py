@@ -1,0 +1,82 @@
+"""accelsvc-standalone as a process, with a sysfs tree to change and Nova's part in a server's life."""
+
+import hashlib
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from uuid import uuid4
+
+from accelsvc.model import profiles
+from tests.host.trees import Host
+from tests.support.client import Accelerator, Placement
+from tests.support.servers import eventually
+
+BIN = Path(sys.executable).parent
+
+
+class Site:
+    def __init__(self, state, host, placement_url, url):
+        self.state, self.host, self.url = state, host, url
+        self.tree = Host(state / "sys")
+        self.api, self.placement = Accelerator.of(url.removesuffix("/v2")), Placement.of(placement_url)
+
+    def view(self):
+        return self.api.get(f"/v2/hosts/{self.host}")
+
+    def settle(self):
+        eventually(lambda: self.view()["placement_synced"])
+
+    def select(self, rules):
+        """Replace devices.yaml, and wait until Placement follows."""
+        (fresh := self.state / "new.yaml").write_text(rules)
+        fresh.replace(self.state / "devices.yaml")
+        self.rescan()
+        eventually(lambda: self.view()["file_digest"] == hashlib.sha256(rules.encode()).hexdigest())
+        self.settle()
+
+    def rescan(self):
+        self.api.ok("POST", f"/v2/hosts/{self.host}/rescan")
+
+    def device(self, address):
+        found = self.api.get(f"/v2/devices?address={address}")["devices"]
+        present = [device for device in found if device["health"] != "missing"]
+        assert len(present) == 1, found
+        return present[0]
+
+    def boot(self, profile):
+        """Returns the server's ARQs."""
+        server = str(uuid4())
+        (group,) = self.api.get(f"/v2/device_profiles/{profile}")["device_profile"]["groups"]
+        amounts = profiles.resources(group)
+        resources = ",".join(f"{name}:{amount}" for name, amount in amounts.items())
+        query = f"resources1={resources}&required1={','.join(profiles.traits(group, 'required'))}"
+        (provider,) = self.placement.get(f"/allocation_candidates?{query}")["allocation_requests"][0]["mappings"]["1"]
+        assert self.placement.allocate(server, {provider: amounts})
+        reply = self.api.bind(self.api.create(profile), provider, server, self.host)
+        assert reply.status == 202, reply.text
+        self.settle()
+        return self.api.arqs_of(server)
+
+    def delete(self, server):
+        self.api.release(server)
+        self.placement.deallocate(server)
+
+
+@contextmanager
+def standalone(state, host):
+    """On the tree `state/sys` and the rules `state/devices.yaml`."""
+    options = ["--state-dir", state, "--sysfs-root", state / "sys", "--host", host, "--port=0", "--placement-port=0"]
+    with (
+        (state / "log").open("w") as log,
+        subprocess.Popen([BIN / "accelsvc-standalone", *options], stdout=subprocess.PIPE, stderr=log, text=True) as run,
+    ):
+        try:
+            urls = re.findall(r"http://\S+", run.stdout.readline() + run.stdout.readline())
+            assert len(urls) == 2, (state / "log").read_text()
+            site = Site(state, host, *urls)
+            site.settle()
+            yield site
+        finally:
+            run.kill()

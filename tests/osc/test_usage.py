@@ -1,0 +1,64 @@
+from datetime import datetime, timedelta, timezone
+from uuid import uuid4
+
+import pytest
+
+from accelsvc.osc.service import PAGE
+
+
+@pytest.fixture(scope="module")
+def record(site):
+    """Of a server that has come and gone."""
+    (arq,) = site.boot(site.api.profile({"resources:CUSTOM_ROOMY": "1"}))
+    site.delete(arq["instance_uuid"])
+    (only,) = site.api.get(f"/v2/usage?instance={arq['instance_uuid']}")["usage"]
+    return only
+
+
+def test_filters(openstack, site, record):
+    mine = f"usage list --server {record['instance_uuid']}"
+    (row,) = openstack.json(f"{mine} --long --project standalone --hostname {site.host}")
+    assert row.items() <= record.items()
+    assert row["released_at"]
+    for other in ("--project other", "--hostname other", "--end 2001-01-01", "--start 2999-01-01"):
+        assert openstack.json(f"{mine} {other}") == []
+
+
+def test_two_periods_add_up_to_the_bind(openstack, record):
+    middle = datetime.fromisoformat(record["bound_at"]) + timedelta(seconds=record["seconds"] / 2)
+    in_utc, in_india = middle.replace(tzinfo=None), middle.astimezone(timezone(timedelta(hours=5, minutes=30)))
+    for period in (f"--end '{in_utc}'", f"--start {in_india.isoformat()}"):
+        (row,) = openstack.json(f"usage list --server {record['instance_uuid']} {period}")
+        assert row["seconds"] == pytest.approx(record["seconds"] / 2, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--start yesterday", "--start: 'yesterday' is not a time"),
+        ("--end 01/02/2027", "--end: '01/02/2027' is not a time"),
+        ("--start 2027-02-01 --end 2027-01-01", "end: it is before start"),
+        ("--server web-1", "instance: "),
+        ("--project ''", "--project: it is empty"),
+    ],
+)
+def test_bad_filters(openstack, arguments, cause):
+    assert cause in openstack.refusal(f"usage list {arguments}")
+
+
+def test_a_list_of_several_pages_is_whole(openstack, site):
+    arqs = site.boot(site.api.profile({"resources:CUSTOM_ROOMY": str(PAGE + 1)}))
+    server = arqs[0]["instance_uuid"]
+    listed = openstack.ok(f"usage list --server {server} --long -f value -c arq_uuid").split()
+    assert sorted(listed) == sorted(arq["uuid"] for arq in arqs)
+
+
+def test_release_frees_an_arq_and_logs_why(openstack, site):
+    (arq,) = site.boot(site.api.profile({"resources:CUSTOM_ROOMY": "1"}))
+    unknown = uuid4()
+    assert openstack.refusal(f"arq release {unknown} {arq['uuid']} --reason 'Nova lost it'") == (
+        f"accelerator request {unknown} was not found (HTTP 404)"
+    )
+    assert site.api.arqs_of(arq["instance_uuid"]) == []
+    assert "Nova lost it" in (site.state / "log").read_text()
+    site.placement.deallocate(arq["instance_uuid"])
