@@ -95,7 +95,10 @@ def _checked(conf: cfg.ConfigOpts, group: object, section: str, option: str) -> 
     try:
         value = getattr(group, option)
     except (cfg.Error, ValueError) as cause:
-        raise error(conf, section, option, str(cause).rpartition(" is not valid: ")[2]) from None
+        text = str(cause).rpartition(" is not valid: ")[2]
+        if "no such" in text:  # and it would go on to show a piece of the value, which may be a password
+            text = "a $ refers to another option; write $$ for the character itself"
+        raise error(conf, section, option, text) from None
     if isinstance(value, float) and not math.isfinite(value):
         raise error(conf, section, option, "must be a finite number")
     return value

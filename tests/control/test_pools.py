@@ -1,0 +1,58 @@
+from uuid import uuid4
+
+from accelsvc.model.inventory import Pool, Size
+from accelsvc.model.names import MEMORY, MILLICORES, SHARE
+from tests.support import hardware
+from tests.support.hardware import share
+
+
+def units(rig, host):
+    memory = rig.placement.part(host.provider(), "inventories")[MEMORY]
+    return memory["min_unit"], memory["max_unit"]
+
+
+def test_the_first_vgpu_fixes_the_size_until_the_card_is_empty_and_clean(rig):
+    host = rig.host(hardware.t4_pool())
+    assert (units(rig, host), host.free()) == ((2048, 8192), {SHARE: 8, MEMORY: 16384})
+    instance = host.boot(share(8192))
+    assert [arq["attach_handle_info"]["asked_type"] for arq in rig.nova.arqs_of(instance)] == ["nvidia-233"]
+    assert (units(rig, host), host.free()[MEMORY]) == ((8192, 8192), 8192)
+    assert host.device()["places"] == {"total": 2, "bound": 1, "withheld": 0, "free": 1}
+    host.delete(instance)
+    rig.pass_time(3), rig.settle()
+    assert (units(rig, host), host.free()[MEMORY]) == ((8192, 8192), 8192)
+    host.clean()
+    assert (units(rig, host), host.free()) == ((2048, 8192), {SHARE: 8, MEMORY: 16384})
+
+
+def test_the_loser_of_a_race_between_sizes_is_told_why(rig):
+    host = rig.host(hardware.t4_pool())
+    assert host.try_boot(share(2048))[1].status == 202
+    reply = host.try_boot(share(4096))[1]
+    assert (reply.status, "only 2048 MB" in reply.fault) == (409, True)
+    assert "no type of 3000 MB" in host.try_boot(share(3000), allocate=False)[1].fault
+
+
+def test_a_foreign_vgpu_fixes_the_size_or_shuts_the_pool(rig):
+    host = rig.host(hardware.with_mdevs(hardware.t4_pool(), str(uuid4()), memory_mb=4096))
+    assert (units(rig, host), host.free()[MEMORY]) == ((4096, 4096), 12288)
+    host.report(hardware.with_mdevs(hardware.t4_pool(), str(uuid4()), memory_mb=1024))
+    assert (host.free(), "1024 MB" in host.device()["reason"]) == ({SHARE: 0, MEMORY: 0}, True)
+
+
+def test_the_vendors_count_comes_before_the_memory(rig):
+    sizes = [Size("one", memory_mb=1024, max_count=32), Size("eight", memory_mb=8192, max_count=4)]
+    host = rig.host(hardware.pooled(hardware.on_vfs(hardware.t4(), 32), Pool(49152, one_size=True), sizes))
+    host.boot(share(8192))
+    assert host.free()[SHARE] == 3
+
+
+def test_a_generic_pool_mixes_sizes_by_memory_and_millicores(rig):
+    sizes = [Size("lean", "", 4, 100, 10), Size("keen", "", 4, 500, 2), Size("wide", "", 32, 100, 2)]
+    host = rig.host(hardware.pooled(hardware.t4(), Pool(64, 1000), sizes))
+    booted = [host.boot(share(*cost)) for cost in ((4, 500), (32, 100), (4, 100))]
+    assert [rig.nova.arqs_of(one)[0]["attach_handle_info"]["asked_type"] for one in booted] == ["keen", "wide", "lean"]
+    assert host.free() == {SHARE: 7, MEMORY: 24, MILLICORES: 300}
+    assert [host.try_boot(share(*cost), allocate=False)[1].status for cost in ((4, 500), (32, 100))] == [409, 409]
+    (line,) = rig.admin.get("/v2/capacity")["capacity"]
+    assert (line["bound"], line["free_by_size"]) == (3, {"lean": 3, "keen": 0, "wide": 0})
