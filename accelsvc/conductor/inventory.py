@@ -32,6 +32,9 @@ def store(conn: sa.Connection, host: Row, stored: list[StoredDevice], inventory:
 
     for device in stored:
         old = device.facts
+        if device.adopted and not old.product_id and old.address in at_address:  # Cyborg did not store its ids
+            _, vendor_id, product_id = at_address[old.address]
+            old = replace(old, vendor_id=vendor_id, product_id=product_id)
         ids[old.identity] = device.id
         replaced = at_address.get(old.address, old.identity) != old.identity
         facts = reported.get(old.identity)

@@ -88,11 +88,14 @@ def inventories(
 
 def may_change_type(device: StoredDevice, deployable: Deployable, actual: Provider) -> bool:
     """Nothing uses the old type, and nothing can start to."""
-    key = deployable.offer.key
+    # A guest that was handed over from another provider never had this one's type.
+    its = (
+        hold for hold in device.holds if (hold.offer_key, hold.rp_uuid) == (deployable.offer.key, deployable.rp_uuid)
+    )
     return (
         actual.fully_reserved
         and not in_use(device, deployable, actual)
-        and all(hold.state is HoldState.SPENT for hold in device.holds if hold.offer_key == key)
+        and all(hold.state is HoldState.SPENT for hold in its)
     )
 
 
