@@ -32,6 +32,11 @@ class Nova:
             raise Unavailable(f"Keystone cannot be reached: {error}") from error
         return "admin" in map(str.lower, roles)
 
+    def servers_on(self, hypervisor: str) -> set[str]:
+        """At most one page of them. Nova takes `node` as a regular expression."""
+        found = self._service.request("GET", "/servers", all_tenants=1, node=f"^{hypervisor.replace('.', '[.]')}$")
+        return {server["id"] for server in found["servers"]}
+
     def server(self, uuid: str) -> Server | None:
         """None if Nova itself says that there is no such server."""
         try:

@@ -37,14 +37,14 @@ class Reaper:
                 if not self._nova.sees_every_server():
                     raise Unavailable("the [nova] user lacks the admin role, so Nova hides servers from it")
                 for binding in suspects:
-                    self._judge(binding)
+                    self.judge(binding)
             except Unavailable as error:
                 LOG.warning("ARQs without an allocation are not released: %s", error)
                 self._ask_again([row.uuid for row in suspects], UNSURE_SECONDS)
                 return
             suspects = self._db.run(bindings.suspects, BATCH) if len(suspects) == BATCH else ()
 
-    def _judge(self, binding: Row) -> None:
+    def judge(self, binding: Row) -> None:
         found, now = verdict(self._nova.server(binding.instance_uuid), binding.hostname), clock.now()
         if found in (Verdict.HERE, Verdict.UNSURE):
             seconds = UNSURE_SECONDS if found is Verdict.UNSURE else self._options.verify_interval

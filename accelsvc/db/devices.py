@@ -125,7 +125,7 @@ def add(conn: sa.Connection, host_id: int, host_name: str, facts: Device, **valu
     # Derived, so that a device has the same UUID however long it was away.
     uuid = str(uuid5(NAMESPACE_URL, "accelsvc:" + "/".join((host_name, *facts.identity))))
     now = clock.now()
-    row = _columns(facts) | {"uuid": uuid, "host_id": host_id, "created_at": now, "dirty_since": now} | values
+    row = columns(facts) | {"uuid": uuid, "host_id": host_id, "created_at": now, "dirty_since": now} | values
     key = conn.execute(devices.insert(), row).inserted_primary_key
     assert key
     return key[0], str(row["uuid"])
@@ -134,7 +134,7 @@ def add(conn: sa.Connection, host_id: int, host_name: str, facts: Device, **valu
 def set_facts(conn: sa.Connection, device: StoredDevice, facts: Device, **values: Any) -> None:
     now = clock.now()
     missing_since = (device.missing_since or now) if facts.health is Health.MISSING else None
-    touch(conn, device.id, **_columns(facts), missing_since=missing_since, updated_at=now, **values)
+    touch(conn, device.id, **columns(facts), missing_since=missing_since, updated_at=now, **values)
 
 
 def set_disabled(conn: sa.Connection, uuid: str, reason: str | None) -> Row:
@@ -161,7 +161,7 @@ def delete(conn: sa.Connection, device_id: int) -> None:
     conn.execute(devices.delete().where(c.id == device_id))
 
 
-def _columns(facts: Device) -> dict[str, Any]:
+def columns(facts: Device) -> dict[str, Any]:
     return {
         "facts": facts,
         "address": facts.address,

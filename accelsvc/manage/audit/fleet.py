@@ -1,0 +1,74 @@
+"""The checks that need a view of the whole cloud."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+
+from accelsvc.clients import availability
+from accelsvc.clients.placement import Placement
+from accelsvc.db.engine import Row
+from accelsvc.manage.audit.findings import Finding
+from accelsvc.manage.audit.publishing import Supply
+from accelsvc.model import names, profiles, providers
+from accelsvc.model.profiles import Group
+
+
+def unknown_providers(placement: Placement, ours: Collection[str], hosts: Mapping[str, str]) -> Iterator[Finding]:
+    """Those that profiles can land on, though no bind to them can succeed. `hosts` has names by root UUID."""
+    for node in placement.providers(required=names.OWNER_TRAIT):
+        # One without a parent is out of every server's reach.
+        if node.uuid in ours or not node.parent_provider_uuid:
+            continue
+        host, consumers = hosts.get(node.parent_provider_uuid, ""), sorted(placement.allocations(node.uuid))
+        difference = f"it has {names.OWNER_TRAIT}, but the database does not know it"
+        remedy = (
+            "If it is Cyborg's, run import-cyborg. Otherwise, once it has no allocations: "
+            f"openstack resource provider delete {node.uuid}, and restart that host's nova-compute."
+        )
+        fixable = bool(host) and names.provider_prefix("") in node.name and not consumers
+        if consumers:
+            difference += f"; it has allocations of {', '.join(consumers)}"
+        if fixable:
+            remedy = "audit --fix, or wait for the conductor to remove it."
+        yield Finding(host, "unknown-provider", node.name, difference, remedy, fixable)
+
+
+def shared_classes(placement: Placement, pool: Executor, supplies: Iterable[Supply]) -> Iterator[Finding]:
+    classes = {name for supply in supplies for name, _ in supply.totals}
+    nodes = {node.uuid: node for node in placement.providers()} if classes else {}
+    novas = [
+        node
+        for node in nodes.values()
+        if node.parent_provider_uuid
+        and providers.is_novas_mdev_parent(nodes[node.parent_provider_uuid].name, node.name)
+    ]
+    stocks = pool.map(placement.inventories, [node.uuid for node in novas])
+    examples = {name: node.name for node, stock in zip(novas, stocks, strict=True) for name in stock}
+    for name in sorted(classes & examples.keys()):
+        difference = (
+            f"Nova's own mdevs use this class too (provider {examples[name]}), so a flavor with a bare "
+            f"resources:{name} can land on a provider of ours, and gets no device there"
+        )
+        remedy = "Set another resource_class in devices.yaml, and in the device profiles."
+        yield Finding("", "shared-class", name, difference, remedy)
+
+
+def unmatched_profiles(
+    placement: Placement, rows: Iterable[Row], hosts: Collection[frozenset[Supply]]
+) -> Iterator[Finding]:
+    """A profile whose devices are all busy or disabled does match. `hosts` has what each kind of host supplies."""
+    for row in rows:
+        groups = [profiles.for_scheduling(group) for group in row.groups]
+        if not any(all(any(_serves(supply, group) for supply in host) for group in groups) for host in hosts):
+            reason = availability.check(placement, row.groups).reason
+            difference = "no host has devices that match it" + (f"; {reason}" if reason else "")
+            remedy = "Offer such a device in devices.yaml, or replace the profile and the flavors that name it."
+            yield Finding("", "unmatched-profile", row.name, difference, remedy)
+
+
+def _serves(supply: Supply, group: Group) -> bool:
+    totals = dict(supply.totals)
+    return (
+        all(amount <= totals.get(name, 0) for name, amount in profiles.resources(group).items())
+        and supply.traits.issuperset(profiles.traits(group, "required"))
+        and supply.traits.isdisjoint(profiles.traits(group, "forbidden"))
+    )

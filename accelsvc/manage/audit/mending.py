@@ -1,0 +1,49 @@
+"""audit --fix: the conductor's own work, done now. It never writes an allocation."""
+
+from oslo_config import cfg
+
+from accelsvc.clients.nova import Nova
+from accelsvc.clients.placement import Placement
+from accelsvc.common import clock
+from accelsvc.conductor.reaper import Reaper
+from accelsvc.conductor.reconciler import Reconciler
+from accelsvc.conductor.service import MOST_PASSES
+from accelsvc.db import audit as queries
+from accelsvc.db import hosts
+from accelsvc.db.engine import Database
+from accelsvc.manage.audit.findings import Finding
+from accelsvc.rpc.courier import Courier
+
+
+class _NoBroker:
+    """A running conductor finds the work in the database, and wakes the agents."""
+
+    def wake_conductor(self) -> None:
+        pass
+
+    def wake_agent(self, host: str) -> None:
+        pass
+
+
+def mend(conf: cfg.ConfigOpts, db: Database, placement: Placement, nova: Nova | None, found: list[Finding]) -> None:
+    """`nova` must see every server."""
+    courier = Courier(conf, _NoBroker(), "accelsvc-manage")
+    reconciler = Reconciler(conf, db, placement, courier)
+    names, subjects = {finding.host for finding in found}, {finding.subject for finding in found}
+
+    def reconcile(host_id: int) -> None:
+        # Without waiting for a conductor's lease or pause: two passes at once do no harm.
+        db.run(hosts.update, host_id, verify_at=clock.now(), busy_until=clock.now())
+        for _ in range(MOST_PASSES):
+            if not reconciler.reconcile(host_id):
+                break
+
+    for host in db.run(queries.all_hosts):
+        if host.name not in names:
+            continue
+        reconcile(host.id)  # which also marks the bindings that have no allocation
+        suspects = [row for row in db.run(queries.bound_on, host.id) if row.check_at and row.arq_uuid in subjects]
+        if nova and suspects:
+            for binding in suspects:
+                Reaper(conf, db, placement, nova, courier).judge(binding)
+            reconcile(host.id)

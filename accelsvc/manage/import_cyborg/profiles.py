@@ -1,0 +1,62 @@
+"""Cyborg's device profiles as ours. Flavors and ports hold their names, so every one is kept."""
+
+from collections.abc import Sequence
+from typing import Any
+from uuid import NAMESPACE_URL, UUID, uuid5
+
+from accelsvc.common import clock
+from accelsvc.db.engine import Row
+from accelsvc.manage.import_cyborg.report import Report
+from accelsvc.manage.import_cyborg.source import json_object
+from accelsvc.model import profiles
+from accelsvc.model.errors import Invalid
+from accelsvc.model.profiles import Group
+
+UNUSABLE = "CUSTOM_ACCEL_UNUSABLE_PROFILE"  # a class that no provider has
+
+
+def translate(rows: Sequence[Row], report: Report) -> dict[int, dict[str, Any]]:
+    """Our rows, by Cyborg's ids."""
+    translated, taken = {}, set()
+    for row in rows:
+        uuid = _uuid(row.uuid)
+        if uuid is None or uuid in taken:
+            uuid = str(uuid5(NAMESPACE_URL, f"accelsvc:profile/{row.name}"))
+            report.notes.append(f"profile {row.name}: its UUID {row.uuid!r} is malformed or not unique; now {uuid}")
+        taken.add(uuid)
+        if not profiles.is_name(row.name):
+            report.notes.append(f"profile {row.name!r}: no ARQs can be made for a name with such characters")
+        if len(row.description or "") > 255:
+            report.notes.append(f"profile {row.name}: its description is cut to 255 characters")
+        translated[row.id] = {
+            "uuid": uuid,
+            "name": row.name,
+            "description": row.description and row.description[:255],
+            "groups": _groups(row, report),
+            "created_at": row.created_at or clock.now(),
+            "updated_at": row.updated_at,
+        }
+    return translated
+
+
+def _uuid(text: str | None) -> str | None:
+    try:
+        return str(UUID(text or ""))
+    except ValueError:
+        return None
+
+
+def _groups(row: Row, report: Report) -> list[Group]:
+    groups = json_object(row.profile_json).get("groups")
+    if not (isinstance(groups, list) and all(isinstance(group, dict) for group in groups)):
+        groups = []
+    if any(key.startswith(("accel:bitstream", "accel:function")) for group in groups for key in group):
+        report.notes.append(f"profile {row.name} asks for a bitstream or function, but accelsvc programs no device")
+    try:
+        return profiles.checked_groups(groups)
+    except Invalid as error:
+        report.notes.append(
+            f"profile {row.name} is kept for its ARQs, but schedules no new server: {error}. "
+            f"Create another in its place. It was {row.profile_json[:1000]!r}"
+        )
+        return [{f"resources:{UNUSABLE}": "1"}] * min(max(len(groups), 1), profiles.MAX_GROUPS)
