@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from keystoneauth1 import exceptions, loading
+from keystoneauth1 import exceptions
 from keystonemiddleware import auth_token
 from oslo_config import cfg
 from oslo_middleware import http_proxy_to_wsgi
@@ -32,7 +32,6 @@ def register_opts(conf: cfg.ConfigOpts) -> None:
     for section, opts in auth_token.list_opts():
         # The middleware registers them again, which fails for a deprecated one that has been read.
         conf.register_opts([opt for opt in opts if not opt.deprecated_for_removal], section)
-    loading.register_auth_conf_options(conf, AUTH)
     conf.register_opts(http_proxy_to_wsgi.OPTS, "oslo_middleware")
     conf.set_default("service_type", "accelerator", AUTH)  # else application credentials with access rules fail
     conf.set_default("include_service_catalog", False, AUTH)  # we use none, and it is most of a token
@@ -79,7 +78,7 @@ class Api:
         if not session.is_configured(conf, AUTH):
             raise config.error(conf, AUTH, "auth_type", "not set")
         try:
-            loading.load_auth_from_conf_options(conf, AUTH)
+            session.load_auth(conf, AUTH)
             # We leave no refusal to later: a request without a valid token stops here.
             guarded = _Authentication(self.routes, {"oslo_config_config": conf, "delay_auth_decision": "false"})
         except (exceptions.AuthPluginException, cfg.Error) as error:

@@ -39,12 +39,17 @@ def is_configured(conf: cfg.ConfigOpts, section: str) -> bool:
     return bool(conf[section].auth_type or conf[section].auth_section)
 
 
+def load_auth(conf: cfg.ConfigOpts, section: str) -> Any:
+    loading.register_auth_conf_options(conf, section)  # only now is the section that auth_section names known
+    return loading.load_auth_from_conf_options(conf, section)
+
+
 class Service:
     def __init__(self, conf: cfg.ConfigOpts, section: str, microversion: str) -> None:
         if not is_configured(conf, section):
             raise config.error(conf, section, "auth_type", "not set")
         try:
-            auth = loading.load_auth_from_conf_options(conf, section)
+            auth = load_auth(conf, section)
         except (exceptions.AuthPluginException, cfg.Error) as error:
             raise config.error(conf, section, "auth_type", str(error)) from None
         session = loading.load_session_from_conf_options(conf, section, auth=auth, app_name="accelsvc")
