@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import oslo_messaging as messaging
 from oslo_config import cfg
+from oslo_messaging._metrics.client import oslo_messaging_metrics
 
 from accelsvc.model.errors import ConfigError, Error, Unavailable
 from accelsvc.rpc import wire
@@ -20,6 +21,8 @@ class Bus:
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         messaging.set_transport_defaults(EXCHANGE)
+        # oslo.messaging 18.2 reads these at every call, but registers them only on the global configuration.
+        conf.register_opts(oslo_messaging_metrics, "oslo_messaging_metrics")
         try:
             self._transport = messaging.get_rpc_transport(conf)
         except (messaging.DriverLoadFailure, messaging.InvalidTransportURL, cfg.ConfigFileValueError):
@@ -72,6 +75,8 @@ def _delivering() -> Iterator[None]:
         yield
     except messaging.exceptions.MessageUndeliverable:
         raise Unavailable("no conductor has connected to the message broker yet") from None
+    except messaging.RemoteError as error:  # its own text is the conductor's whole traceback
+        raise Unavailable(f"the conductor failed: {error.value}") from None
     except (messaging.MessagingException, OSError) as error:
         raise Unavailable(f"no answer through the message broker: {error}") from error
 
