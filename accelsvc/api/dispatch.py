@@ -31,7 +31,8 @@ def failure(status: int, text: str) -> webob.Response:
 
 class Application(pecan.core.ExplicitPecan):  # type: ignore[misc]
     def __init__(self, runtime: Runtime) -> None:
-        super().__init__(_Controller(runtime), use_context_locals=False)
+        # pecan's own request class turns a path that is not UTF-8 into an exception of its own.
+        super().__init__(_Controller(runtime), use_context_locals=False, request_cls=webob.Request)
 
     def find_controller(self, state: Any) -> tuple[Callable[..., webob.Response], list[Any], dict[str, Any]]:
         """In place of pecan's walk over objects, which also parses the body and guesses at file types."""
