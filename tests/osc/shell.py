@@ -70,6 +70,7 @@ def openstack():
 
 def _serve():
     from openstackclient.shell import main
+    from osc_lib.clientmanager import ClientCache, ClientManager
 
     for request in sys.stdin:
         words, environment = json.loads(request)
@@ -79,7 +80,11 @@ def _serve():
                 status = main(words)
             except SystemExit as stop:
                 status = stop.code or 0
+        # What a new process would not have.
         logging.getLogger().handlers.clear()
+        for name, cache in list(vars(ClientManager).items()):
+            if isinstance(cache, ClientCache):
+                setattr(ClientManager, name, ClientCache(cache.factory))
         for name in environment:
             del os.environ[name]
         print(json.dumps([status, out.getvalue(), err.getvalue()]), flush=True)

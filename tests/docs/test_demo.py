@@ -1,0 +1,79 @@
+"""tools/demo in both its modes, and the pages whose examples are written for the second."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager
+from itertools import takewhile
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.docs import pages
+from tests.osc.shell import clean_environment
+from tests.osc.site import Site
+
+
+@contextmanager
+def demo(temporary, *options):
+    environment = clean_environment() | {"TMPDIR": str(temporary)}
+    command = [pages.ROOT / "tools/demo", *options]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, start_new_session=True) as run:
+        try:
+            yield run
+        finally:
+            run.terminate()
+    assert run.returncode == 0
+    assert list(temporary.iterdir()) == []
+    with pytest.raises(ProcessLookupError):  # nothing is left in its process group
+        os.killpg(run.pid, 0)
+
+
+@pytest.fixture(scope="module")
+def served(worker, tmp_path_factory):
+    """The running demo, and the lines that it offers for another shell."""
+    temporary = tmp_path_factory.mktemp("demo")
+    with demo(temporary, "--serve") as run:
+        printed = "".join(takewhile(lambda line: not line.startswith("Ctrl-C"), run.stdout))
+        placement_url, url = re.findall(r"http://\S+", printed)
+        yield Site(next(temporary.iterdir()), "demo", placement_url, url), printed.split("run:")[-1]
+        run.send_signal(signal.SIGINT)
+        run.wait(60)
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", urlsplit(url).port))
+
+
+def test_the_tour_shows_each_step_and_ends(tmp_path):
+    with demo(tmp_path) as run:
+        printed = run.stdout.read()
+        run.wait(60)
+    steps = [
+        r"\| mtty +\| mtty +\| mdev +\| enabled +\| 24 ",
+        r"demo_accel_0000:3b:00.0 +VGPU=8\s+CUSTOM_NVIDIA_1EB8_T4_2Q OWNER_CYBORG",
+        r"Placement chooses demo_accel_0000:3b:00.0",
+        r"is Bound, with the MDEV handle.*?asked_type=nvidia-231",
+        r"maintaining \| 8 +\| 1 +\| 7 +\| 0 .*?t4-2q is unavailable",
+        r"enabled \| 8 +\| 0 +\| 0 +\| 8 .*?t4-2q is available",
+        r"gpu-8g is available.*asked_type=nvidia-232.*gpu-8g is unavailable",
+        r"bound=1 withheld=0 free=3\s+Server \S+ holds",
+    ]
+    for step in steps:
+        found = re.search(step, printed, re.DOTALL)
+        assert found, f"{step} is not in\n{printed}"
+        printed = printed[found.end() :]
+
+
+def test_the_printed_lines_work_in_a_shell_that_had_other_credentials(served):
+    _, lines = served
+    others = {"OS_CLOUD": "other", "OS_USER_DOMAIN_NAME": "Default", "PATH": os.defpath}
+    done = subprocess.run(["sh", "-ec", lines], env=clean_environment() | others, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count("| demo ") == 5
+
+
+@pytest.mark.parametrize("name", ["quick-start", "concepts", "cli", "api", "troubleshooting"])
+def test_examples(worker, served, name):
+    site, _ = served
+    assert pages.Terminal(worker.without_keystone(site.url), site).follow(pages.page(name))

@@ -1,0 +1,86 @@
+"""What can be checked without a service: markup, links, and the facts that pages repeat from the code."""
+
+import re
+from importlib.metadata import entry_points
+from urllib.parse import urlsplit
+
+import pytest
+from docutils import nodes
+
+from accelsvc.agent import devicefile
+from accelsvc.api import decoding, policy, versions
+from accelsvc.api.handlers import attributes, bind
+from accelsvc.api.routes import ROUTES
+from accelsvc.model import inventory, profiles
+from tests.docs import pages
+
+every_page = pytest.mark.parametrize("path", pages.ALL, ids=lambda path: str(path.relative_to(pages.ROOT)))
+
+
+@every_page
+def test_plain_docutils_reads_it_and_its_links_resolve(path):
+    for link in pages.parse(path).findall(nodes.reference):
+        url = urlsplit(link.get("refuri", ""))
+        if url.scheme or not url.path:
+            continue
+        target = path.parent / url.path
+        assert target.exists(), link["refuri"]
+        assert not url.fragment or url.fragment in pages.parse(target).ids, link["refuri"]
+
+
+@every_page
+def test_its_device_files_load(path, tmp_path):
+    for block in pages.blocks(pages.parse(path), "yaml"):
+        if block.astext().startswith("version:"):
+            (file := tmp_path / "devices.yaml").write_text(block.astext())
+            assert devicefile.load(str(file))
+
+
+def test_the_cli_page_has_every_command():
+    listed = {"accelerator_" + row[0].replace(" ", "_") for row in pages.rows(pages.page("cli").next_node(nodes.tbody))}
+    assert listed == {point.name for point in entry_points(group="openstack.accelsvc.v1")}
+
+
+def test_the_api_page_has_every_route_with_its_rule():
+    roles = {
+        "rule:admin_api": "admin",
+        "rule:project_manager_or_admin": "manager",
+        "rule:project_member_or_service": "member, service",
+        "rule:project_reader_or_admin": "reader",
+    }
+    assert pages.rows(pages.page("api").ids["routes-and-policy"])[1:] == [
+        [
+            f"{route.method} {route.path.removeprefix('/v2')}",
+            versions.text(route.since) if route.since else "",
+            route.rule,
+            roles[policy.RULES[route.rule][0]],
+        ]
+        for route in ROUTES
+        if route.rule and "{again}" not in route.path  # only the stock command's spelling of `program`
+    ]
+
+
+def test_the_api_page_has_the_limits_of_the_code():
+    stated = dict(pages.rows(pages.page("api").ids["limits"]))
+    for what, most in {
+        "bytes in a body": decoding.MAX_BODY,
+        "keys in a query": decoding.MAX_QUERY_KEYS,
+        "groups in a profile": profiles.MAX_GROUPS,
+        "keys in a group": profiles.MAX_KEYS,
+        "ARQs from one profile": profiles.MAX_ARQS,
+        "ARQs in one bind": bind.MAX_ARQS,
+        "attributes of a deployable": attributes.MAX_ATTRIBUTES,
+        "places of a deployable": inventory.MAX_PLACES,
+    }.items():
+        assert stated[what] == f"{most:,}"
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    source = "".join(path.read_text() for path in (pages.ROOT / "accelsvc").rglob("*.py"))
+    source = re.sub(r'"\s*\n\s*f?"', "", source)  # joins a string that is split over lines
+    terms = pages.page("troubleshooting").findall(nodes.term)
+    quoted = [text.astext() for term in terms for text in term.findall(nodes.literal)]
+    assert len(quoted) > 10
+    assert [text for text in quoted if text not in source and text not in ("ERROR", "ACTIVE", "host list")] == []
+    healths = [row[0] for row in pages.rows(pages.page("troubleshooting").next_node(nodes.tbody))]
+    assert set(healths) == set(inventory.Health)
