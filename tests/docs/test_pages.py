@@ -36,6 +36,15 @@ def test_its_device_files_load(path, tmp_path):
             assert devicefile.load(str(file))
 
 
+@every_page
+def test_the_commands_that_it_names_exist(path):
+    groups = ("openstack.accelerator.v2", "openstack.accelsvc.v1")
+    known = tuple(point.name.replace("_", " ") for group in groups for point in entry_points(group=group))
+    for literal in pages.parse(path).findall(lambda node: isinstance(node, nodes.literal | nodes.literal_block)):
+        for words in re.findall(r"openstack (accelerator(?: [a-z]+)+)", literal.astext()):
+            assert words.startswith(known), words
+
+
 def test_the_cli_page_has_every_command():
     listed = {"accelerator_" + row[0].replace(" ", "_") for row in pages.rows(pages.page("cli").next_node(nodes.tbody))}
     assert listed == {point.name for point in entry_points(group="openstack.accelsvc.v1")}

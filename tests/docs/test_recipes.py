@@ -32,7 +32,6 @@ def host(worker, tmp_path_factory):
         tree.function(f"0000:18:00.{number}", "10de", *ids, driver="vfio-pci", group=900)
     tree.mtty()
     with standalone(state, "gpu-01") as site:
-        site.tree = tree
         yield site
 
 
@@ -55,6 +54,6 @@ def test_recipe(worker, host, anchor):
     assert arq["attach_handle_type"] == handle_type
     assert handle.items() <= arq["attach_handle_info"].items()
     if handle_type == "MDEV":
-        host.tree.remove_mdev(host.tree.attach(arq))  # raises if the parent has no room for that type
+        assert host.tree.available(arq["attach_handle_info"]["parent"], handle["asked_type"])
     host.delete(arq["instance_uuid"])
     eventually(lambda: not any("cleaned" in (d["reason"] or "") for d in host.api.get("/v2/devices")["devices"]))
