@@ -55,7 +55,7 @@ def provide_commands(sandbox):
     login = {"username": "admin", "password": PASSWORD, "user_domain_id": "default", "system_scope": "all"}
     clouds = {"clouds": {"devstack-system-admin": {"auth": login | {"auth_url": keystone.auth_url(SITE)}}}}
     (sandbox.root / "clouds.yaml").write_text(yaml.safe_dump(clouds))
-    systemctl = f"PYTHONPATH={PROJECT} exec {sys.executable} -m tests.devstack.systemctl"
+    systemctl = f"cd {PROJECT} && exec {sys.executable} -m tests.devstack.systemctl"
     sandbox.env |= {
         "OS_CLIENT_CONFIG_FILE": str(sandbox.root / "clouds.yaml"),
         "SANDBOX_KEYSTONE": keystone.auth_url(SITE),
