@@ -25,6 +25,9 @@ else:
 
 POOL_SIZE = 16
 RETRY_SECONDS = 20
+# A machine that loses power or its network closes no connection, so each side has to give up on the other.
+IDLE_TRANSACTION_SECONDS = 15
+SILENCE_SECONDS = 60  # longer than MySQL waits for a lock
 _DOWN = (db_error.DBConnectionError, sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
 
 
@@ -126,9 +129,12 @@ def _engine(options: Any) -> sa.Engine:
         # SQLAlchemy's default driver differs between its releases.
         url = url.set(drivername="postgresql+psycopg2") if url.drivername == backend else url
         arguments["client_encoding"] = "utf8"
+        limits = {"keepalives_idle": 10, "keepalives_interval": 10, "tcp_user_timeout": 1000 * SILENCE_SECONDS}
+        arguments |= {name: value for name, value in limits.items() if name not in url.query}
     else:
         url = url.set(drivername="mysql+pymysql") if url.drivername == backend else url
         url = url.update_query_dict({"charset": "utf8mb4"})  # MySQL's "utf8" cannot carry all text
+        arguments["read_timeout"] = int(str(url.query.get("read_timeout", SILENCE_SECONDS)))
     engine = sa.create_engine(
         url,
         connect_args=arguments,
@@ -154,9 +160,12 @@ def _set_up(cursor: Any, backend: str, options: Any) -> None:
         cursor.execute("PRAGMA journal_mode = WAL")
     elif backend == "postgresql":
         cursor.execute("SET default_transaction_isolation = 'read committed'")
+        cursor.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_TRANSACTION_SECONDS}s'")
     else:
         cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         cursor.execute("SET SESSION sql_mode = %s", [options.mysql_sql_mode])
+        # Only MariaDB has this, and only it runs what is in such a comment.
+        cursor.execute(f"SET autocommit = 1 /*M!100300 , idle_transaction_timeout = {IDLE_TRANSACTION_SECONDS} */")
         cursor.execute("SHOW VARIABLES LIKE 'wsrep_on'")
         if (cursor.fetchone() or ("", "OFF"))[1] == "ON":
             # On Galera, wait for what other nodes have committed before any read or write.
