@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from accelsvc.clients.placement import Placement
 from accelsvc.common import clock
 from accelsvc.conductor.retirement import retire
-from accelsvc.db import bindings, deployables, devices
+from accelsvc.db import bindings, deployables, devices, hosts
 from accelsvc.db.engine import Database
 from accelsvc.model import providers
 from accelsvc.model.inventory import Health, Offer
@@ -120,6 +120,7 @@ def _reshape(
     is_forgotten: bool,
 ) -> None:
     """If the device has changed since it was read, the next pass decides anew."""
+    hosts.hold_reports(conn, device.id)
     if not devices.lock_unchanged(conn, device):
         return
     for deployable, offer in retyped:

@@ -89,6 +89,10 @@ def set_offer(conn: sa.Connection, deployable: Deployable, offer: Offer) -> None
     }
     if not offer.same_kind(old):
         values["adopted_traits"] = frozenset()
+        # A provider in use keeps the type traits that were published, and its next guest is of the new type.
+        values["published_traits"] = frozenset(
+            trait for trait in deployable.published_traits if not trait.startswith(names.DRIVER_TRAIT_PREFIXES)
+        )
     update(conn, deployable.id, values)
     if (old.resource_class, old.traits, old.extra_traits) != (
         offer.resource_class,

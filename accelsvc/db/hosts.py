@@ -56,6 +56,12 @@ def take_turn(conn: sa.Connection, host: Row, machine: str, **values: Any) -> bo
     return bool(conn.execute(_TAKE_TURN, {"host": host.id, "last_turn": host.turn} | accepted | values).rowcount)
 
 
+def hold_reports(conn: sa.Connection, device_id: int) -> None:
+    """Lock a device's host, as a report does before it reads the devices that it will not look at again."""
+    if host_id := conn.scalar(sa.select(devices.c.host_id).where(devices.c.id == device_id)):
+        conn.execute(_UPDATE.values(turn=c.turn + 1), {"host": host_id})  # Galera sees only a row that changes
+
+
 def add(conn: sa.Connection, name: str, root_names: Sequence[str], **values: Any) -> Row:
     """A new host, or the imported one that has this root and whose agent's name was only a guess."""
     imported = conn.scalar(sa.select(c.id).where(c.root_name.in_(root_names), c.last_seen_at.is_(None)))
