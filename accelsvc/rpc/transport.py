@@ -25,7 +25,7 @@ class Bus:
         conf.register_opts(oslo_messaging_metrics, "oslo_messaging_metrics")
         try:
             self._transport = messaging.get_rpc_transport(conf)
-        except (messaging.DriverLoadFailure, messaging.InvalidTransportURL, cfg.ConfigFileValueError):
+        except (messaging.DriverLoadFailure, messaging.InvalidTransportURL, ValueError):
             # The library's message would show the password.
             raise ConfigError(
                 f"{', '.join(conf.config_file)}: [DEFAULT] transport_url: not a URL such as rabbit://user:pw@host/"
@@ -77,7 +77,7 @@ def _delivering() -> Iterator[None]:
         raise Unavailable("no conductor has connected to the message broker yet") from None
     except messaging.RemoteError as error:  # its own text is the conductor's whole traceback
         raise Unavailable(f"the conductor failed: {error.value}") from None
-    except (messaging.MessagingException, OSError) as error:
+    except Exception as error:  # on a first connection, oslo.messaging lets its driver's own errors through
         raise Unavailable(f"no answer through the message broker: {error}") from error
 
 
