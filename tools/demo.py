@@ -1,6 +1,7 @@
 """Start accelsvc-standalone on the sample host, and play Nova and an operator through its HTTP APIs."""
 
 import argparse
+import os
 import re
 import shlex
 import signal
@@ -227,4 +228,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except BrokenPipeError:  # as under `| head`; all is cleaned up by now, and a flush would only fail again
+        os._exit(1)

@@ -26,7 +26,7 @@ def demo(temporary, *options):
         finally:
             run.terminate()
     assert run.returncode == 0
-    assert list(temporary.iterdir()) == []
+    assert [path for path in temporary.iterdir() if not path.name.startswith("uv-")] == []  # the installer's lock
     with pytest.raises(ProcessLookupError):  # nothing is left in its process group
         os.killpg(run.pid, 0)
 
@@ -38,7 +38,7 @@ def served(worker, tmp_path_factory):
     with demo(temporary, "--serve") as run:
         printed = "".join(takewhile(lambda line: not line.startswith("Ctrl-C"), run.stdout))
         placement_url, url = re.findall(r"http://\S+", printed)
-        yield Site(next(temporary.iterdir()), "demo", placement_url, url), printed.split("run:")[-1]
+        yield Site(next(temporary.glob("accelsvc-*")), "demo", placement_url, url), printed.split("run:")[-1]
         run.send_signal(signal.SIGINT)
         run.wait(60)
     with pytest.raises(ConnectionRefusedError):

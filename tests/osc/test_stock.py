@@ -26,6 +26,7 @@ def test_devices(openstack, site):
         openstack.ok(f"device {command} {uuid}")
         assert openstack.json(f"device show {uuid}")["status"] == status
         assert site.device("mdpy")["places"]["free"] == free
+    assert openstack(f"device disable {uuid4()}").status == 0  # the SDK ignores the 404, as the manual warns
 
 
 def test_profiles_and_arqs(openstack):
