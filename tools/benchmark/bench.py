@@ -1,0 +1,78 @@
+"""Both services on one cloud, and the means to measure them."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import psutil
+import sqlalchemy as sa
+
+from accelsvc.common import config
+from accelsvc.rpc.transport import Bus
+from tests.cloud.accelerators import Agent
+from tests.cloud.site import COMPUTES
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    url: str
+    host: str  # that has its fake device
+
+
+class Bench:
+    def __init__(self, cloud, seconds):
+        self.cloud, self.seconds = cloud, seconds
+        # A host each: accelsvc withholds a device that another service publishes too.
+        cloud.accelsvc.serve([Agent(COMPUTES[1])], {"api": {"workers": 2}})
+        cloud.cyborg.serve(beside=True, workers=2)
+        self.ours = Side("accelsvc", cloud.site.url("accelerator"), COMPUTES[1])
+        self.sides = (Side("cyborg", cloud.site.url("cyborg"), COMPUTES[0]), self.ours)
+        self.db, self.placement_db = (
+            sa.create_engine(cloud.storage.database_url(name), isolation_level="AUTOCOMMIT")
+            for name in ("accelsvc", "placement")
+        )
+        self.bus = Bus(config.load(config.new(), [], [str(cloud.accelsvc.config)]))
+        self.seeded = self.in_cyborg = 0  # simulated hosts
+
+    def client(self, side, user="admin", **how):
+        return self.cloud.accelerator(user, url=side.url, **how)
+
+    def scalar(self, sql):
+        with self.db.connect() as conn:
+            return conn.exec_driver_sql(sql).one()[-1]
+
+    def statements(self):
+        """That the server has run for anyone, this one included."""
+        return int(self.scalar("SHOW GLOBAL STATUS LIKE 'Questions'"))
+
+    def placement_calls(self):
+        return self.cloud.site.log("placement-access").read_text().splitlines()
+
+    def process(self, name):
+        return psutil.Process(self.cloud.processes.pid(name))
+
+    def until_settled(self):
+        with self.db.connect() as conn:
+            while conn.exec_driver_sql("SELECT 1 FROM devices WHERE dirty_since IS NOT NULL LIMIT 1").first():
+                time.sleep(0.003)
+
+
+def timed(action, *args):
+    began = time.perf_counter()
+    action(*args)
+    return 1000 * (time.perf_counter() - began)
+
+
+def median_ms(action, times=5):
+    return statistics.median(timed(action) for _ in range(times))
+
+
+def show(case, **figures):
+    text = (f"{name} {round(value, 2) if isinstance(value, float) else value}" for name, value in figures.items())
+    print(f"{case:<66} {', '.join(text)}", flush=True)
+
+
+def compare(case, unit, cyborg, accelsvc, **more):
+    ratio = cyborg / accelsvc if unit == "ms" else accelsvc / cyborg
+    show(f"{case} ({unit})", cyborg=cyborg, accelsvc=accelsvc, ratio=f"{ratio:.1f}x", **more)

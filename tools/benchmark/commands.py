@@ -1,0 +1,94 @@
+"""Each command, from its start to its end or its first answer."""
+
+import shutil
+import subprocess
+import time
+
+from tests.cloud import keystone
+from tests.cloud.accelerators import BIN
+from tests.host.trees import Host
+from tools.benchmark import reports, seeding
+from tools.benchmark.bench import median_ms, show, timed
+
+
+def time_each(bench, hosts):
+    def run(case, *argv, times=1, ok=(0,), env=None):
+        def once():
+            done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, env=env)
+            assert done.returncode in ok, (argv, done.stderr[-2000:])
+
+        show(f"{hosts} hosts: {case}", ms=round(median_ms(once, times)))
+
+    _manage(bench, run, cards=8 * hosts // 25)
+    _openstack(bench, run, seeding.name(3))
+    _starts(bench, hosts)
+
+
+def _manage(bench, run, cards):
+    cloud, folder = bench.cloud, bench.cloud.site.state / "scan"
+    manage = [BIN / "accelsvc-manage", "--config-file", cloud.accelsvc.config]
+    shutil.rmtree(folder, ignore_errors=True)
+    tree = Host(folder / "sys")
+    for bus in range(cards):
+        tree.a40(f"0000:{bus + 1:02x}:00.0")
+    (rules := folder / "devices.yaml").write_text("version: 1\ndevices:\n  - {driver: nvidia, type: A40-4Q}\n")
+    scan = ["scan", "--sysfs-root", folder / "sys", "--device-config", rules]
+    run(f"scan, {cards} cards of 32 VFs", *manage, *scan, times=3)
+    run("audit --without-nova", *manage, "audit", "--without-nova", ok=(0, 1))
+    scratch = cloud.site.configure("import.conf", {"database": {"connection": cloud.storage.new_database("imported")}})
+    run("db sync", *manage, "--config-file", scratch, "db", "sync")
+    run("import-cyborg", *manage, "--config-file", scratch, "import-cyborg", "--connection", cloud.cyborg.database_url)
+
+
+def _openstack(bench, run, host):
+    admin = bench.client(bench.ours, version="2.4")
+    device, profile = (
+        admin.get(f"/devices?host={host}")["devices"][0]["uuid"],
+        admin.new_profile({"resources:VGPU": "1"}),
+    )
+    for command, *arguments in (
+        ("host list",),
+        ("host show", host),
+        ("host rescan", host),
+        ("host delete", reports.spare_host(bench)),
+        ("capacity list",),
+        ("device list",),
+        ("device explain", device),
+        ("device profile check", profile),
+        ("device drain", device),
+        ("device restore", device),
+        ("device clear", device),
+        ("arq release", admin.new_arqs(profile)[0]),
+        ("usage list",),
+    ):
+        argv = [BIN / "openstack", "accelerator", *command.split(), *arguments]
+        run(f"openstack accelerator {command}", *argv, env=keystone.openrc(bench.cloud.site, "admin"))
+
+
+def _starts(bench, hosts):
+    processes, admin = bench.cloud.processes, bench.client(bench.ours, version="2.4")
+
+    def heard():
+        return bench.scalar(f"SELECT turn FROM hosts WHERE name = '{bench.ours.host}'")
+
+    def start(name, is_up):
+        processes.start(name)
+        while True:
+            try:
+                if is_up():
+                    return
+            except OSError:
+                pass
+            time.sleep(0.01)
+
+    def synced():
+        return admin.get(f"/hosts/{bench.ours.host}")["placement_synced"]
+
+    for name in ("api-0", "conductor-0", f"agent-{bench.ours.host}"):
+        processes.terminate(f"accelsvc-{name}")
+        if name == "conductor-0":
+            admin.post(f"/hosts/{bench.ours.host}/enable")  # leaves work for it
+        turn = heard()
+        is_up = (lambda turn=turn: heard() > turn) if name.startswith("agent") else synced
+        took = timed(start, f"accelsvc-{name}", is_up)
+        show(f"{hosts} hosts: accelsvc-{name.partition('-')[0]}, until its first work is done", ms=round(took))
