@@ -33,6 +33,7 @@ class Reaper:
         """The reconciler has marked the bindings that have no allocation."""
         suspects = self._db.run(bindings.suspects, BATCH)
         while suspects:
+            binding = suspects[0]
             try:
                 if not self._nova.sees_every_server():
                     raise Unavailable("the [nova] user lacks the admin role, so Nova hides servers from it")
@@ -41,6 +42,8 @@ class Reaper:
             except Unavailable as error:
                 LOG.warning("ARQs without an allocation are not released: %s", error)
                 self._ask_again([row.uuid for row in suspects], UNSURE_SECONDS)
+                # It goes last, in case Nova fails only on this server.
+                self._ask_again([binding.uuid], UNSURE_SECONDS)
                 return
             suspects = self._db.run(bindings.suspects, BATCH) if len(suspects) == BATCH else ()
 

@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from accelsvc.conductor import aftermath, inventory
+from accelsvc.clients.nova import Nova
+from accelsvc.clients.placement import Placement
+from accelsvc.conductor import aftermath, inventory, reaper
 from accelsvc.db import devices, engine, tables
 from accelsvc.model.errors import Unavailable
 from tests.support import hardware
@@ -74,3 +76,15 @@ def test_a_controller_that_goes_silent_in_a_transaction_does_not_keep_its_locks(
         finally:
             silent.invalidate()
     assert rig.nova.arqs_of(instance) == []
+
+
+def test_a_server_that_nova_always_fails_on_does_not_shield_the_leaks_after_it(make_rig, nova):
+    rig = make_rig()
+    host = rig.host(hardware.t4())
+    unknowable, moved = host.boot(VGPU, allocate=False), host.boot(VGPU, allocate=False)
+    nova.servers[unknowable] = 500
+    nova.put(moved, "another host")
+    for _ in range(2):
+        rig.pass_time(31)
+        reaper.Reaper(rig.conf, rig.db, Placement(rig.conf), Nova(rig.conf), rig.courier).reap()
+    assert [len(rig.nova.arqs_of(instance)) for instance in (unknowable, moved)] == [1, 0]
