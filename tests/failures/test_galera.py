@@ -1,0 +1,50 @@
+"""Two Galera nodes that both take writes, with an API and a conductor on each."""
+
+from uuid import uuid4
+
+import pytest
+
+from tests.failures import daemons
+from tests.failures.compute import FAKE, Compute
+from tests.failures.load import Load, race_for_sixteen_places
+from tests.support.client import ARQS
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, blank, deploy, shared, request):
+    shared.conductor.kill()  # it would take the reports of this cluster's agents
+    folder, nodes = tmp_path_factory.mktemp("galera"), []
+    for name in ("first", "second"):
+        nodes.append(node := daemons.GaleraNode(folder / name, blank, *nodes))
+        request.addfinalizer(node.kill)
+        node.start()
+    with deploy(nodes[0]) as cloud:
+        on_second = {"database": {"connection": nodes[1].url}}
+        api = cloud.new_api(**on_second).launch()
+        cloud.new_conductor(**on_second).start()
+        yield cloud, nodes, [cloud.api, api.start()]
+
+
+def test_64_binds_for_16_places(cluster):
+    cloud, nodes, apis = cluster
+    race_for_sixteen_places(Compute(cloud).up(), apis)
+    conflicts = ("wsrep_local_cert_failures", "wsrep_local_bf_aborts")
+    assert sum(int(node.status(name)) for node in nodes for name in conflicts), "the nodes never raced"
+
+
+def test_boots_and_deletes_on_both_nodes_and_then_one_loses_its_quorum(cluster):
+    cloud, (first, second), apis = cluster
+    host = Compute(cloud).up()
+    with Load(host, apis, seed=4).running() as load:
+        load.wait_for_boots(40)
+    host.heals()
+
+    arqs = apis[1].nova.create(host.profiles[FAKE])
+    first.expel(second)
+    assert host.bind(FAKE, str(uuid4()), apis[1], arqs).status == 503
+    assert [apis[1].admin("GET", path).status for path in (ARQS, "/healthcheck")] == [503, 503]
+    for instance in list(host.servers):
+        host.delete(instance)
+    host.boot(FAKE)
+    host.heals()
+    assert not any("Traceback" in service.log for service in cloud.services)

@@ -1,0 +1,145 @@
+"""Signals, workers, notifications and metrics of the real processes."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from uuid import uuid4
+
+import oslo_messaging
+import pytest
+import requests
+from oslo_config import cfg
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.failures.compute import ALVEO, FAKE, RULES, T4
+from tests.failures.deployment import start_all
+from tests.failures.process import listens
+from tests.support.servers import eventually, free_port
+
+
+def test_sigterm_lets_the_api_finish_a_bind(cloud, host):
+    def writes():
+        return cloud.database.sql("SELECT revision FROM accelsvc.devices WHERE uuid = %s", device)[0][0]
+
+    api, old, new, device = cloud.new_api().start(), host.boot(ALVEO), str(uuid4()), host.device(ALVEO)["uuid"]
+    with ThreadPoolExecutor(1) as pool, host.agent.frozen():
+        host.delete(old)
+        arqs, before = api.nova.create(host.profiles[ALVEO]), writes()
+        binding = pool.submit(api.nova.bind, arqs, host.providers[ALVEO], new, host.name)
+        eventually(lambda: writes() > before)  # it now waits for the cleaning
+        api.signal(signal.SIGTERM)
+        with pytest.raises(TimeoutError):
+            binding.result(1)
+        host.agent.signal(signal.SIGCONT)
+        assert binding.result().status == 202
+    assert api.child.wait(60) == 0
+    host.note(ALVEO, new)
+    host.heals()
+
+
+def test_sigterm_lets_the_conductor_finish_a_report(cloud, host):
+    waiting = "SELECT 1 FROM information_schema.processlist WHERE info LIKE 'UPDATE hosts SET machine%'"
+    with cloud.database.connect() as connection, connection.cursor() as cursor:
+        cursor.execute("BEGIN")
+        cursor.execute("SELECT id FROM accelsvc.hosts WHERE name = %s FOR UPDATE", [host.name])
+        host.rules.write_text(RULES.replace("  - {driver: fake}\n", ""))
+        eventually(lambda: cloud.database.sql(waiting))
+        cloud.conductor.signal(signal.SIGTERM)
+    assert cloud.conductor.child.wait(60) == 0
+    assert host.device(FAKE)["health"] == "missing"
+    cloud.conductor.start()
+    host.heals(shut=[FAKE])
+
+
+@pytest.mark.parametrize("how", ["frozen", "down"])
+def test_sigterm_stops_each_service_while_its_messages_cannot_leave(cloud, host, how):
+    services, instance = (cloud.api, cloud.conductor, host.agent), host.boot(ALVEO)
+    with getattr(cloud.broker, how)():
+        host.delete(instance)
+        host.act(FAKE, "disable")
+        host.agent.signal(signal.SIGHUP)  # it reports
+        eventually(lambda: host.free(FAKE) == 0)
+        with ThreadPoolExecutor(3) as pool:
+            assert list(pool.map(lambda service: service.terminate(), services)) == [0, 0, 0]
+    start_all(*services)
+    host.heals(shut=[FAKE])
+
+
+def test_workers_reread_options_are_replaced_and_end_with_their_parent(cloud):
+    def bases():
+        return {api.admin.get("/v2")["links"][0]["href"] for _ in range(30)}
+
+    api = cloud.new_api(api={"workers": 2}).start()
+    api.reconfigure(api={"public_endpoint": "https://cloud.example/accelerator"})
+    eventually(lambda: bases() == {"https://cloud.example/accelerator/v2/"})
+    killed = api.workers()
+    for pid in killed:
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: len(api.workers() - killed) == 2)
+    assert eventually(bases) == {"https://cloud.example/accelerator/v2/"}
+
+    api.signal(signal.SIGKILL)
+
+    def port_is_free():
+        try:
+            return not listens(api.port)
+        except ConnectionRefusedError:
+            return True
+
+    eventually(port_is_free)
+
+
+def test_notifications_arrive_on_the_broker(cloud, host):
+    heard = []
+
+    class Endpoint:
+        def info(self, context, publisher, event, payload, metadata):
+            if host.name in (payload.get("host"), payload.get("hostname")):
+                heard.append((event.removeprefix("accelerator."), payload.get("instance_uuid") or payload["address"]))
+
+    transport = oslo_messaging.get_notification_transport(cfg.ConfigOpts(), cloud.broker.url)
+    target = oslo_messaging.Target(topic="notifications", exchange="accelsvc")
+    listener = oslo_messaging.get_notification_listener(transport, [target], [Endpoint()])
+    listener.start()
+    try:
+        host.delete(instance := host.boot(T4))
+        host.act(ALVEO, "disable")
+        host.rules.write_text(RULES.replace("  - {driver: fake}\n", ""))
+        expected = [
+            *(("device.add", card.address) for card in (T4, ALVEO, FAKE)),
+            *(("arq.bind", instance), ("arq.release", instance)),
+            *(("device.disable", ALVEO.address), ("device.update", FAKE.address)),
+        ]
+        eventually(lambda: len(heard) >= len(expected))
+        assert sorted(heard) == sorted(expected)
+    finally:
+        listener.stop()
+        listener.wait()
+        transport.cleanup()
+
+
+def test_metrics_add_up_over_workers_and_are_the_same_on_the_conductors_port(cloud, host):
+    def figures(text):
+        samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+        found = {
+            (s.name, s.labels.get("cause"), s.labels.get("resource_class"), s.labels.get("state")): s for s in samples
+        }
+        return [
+            found["accelsvc_bind_seconds_count", None, None, None].value,
+            found["accelsvc_bind_failures_total", "no_place", None, None].value,
+            found["accelsvc_places", None, "FPGA", "bound"].value,
+        ]
+
+    def scrape():
+        return figures(api.admin("GET", "/v2/metrics").text)
+
+    port = free_port()
+    api, conductor = cloud.new_api(api={"workers": 3}), cloud.new_conductor(conductor={"metrics_port": port})
+    assert cloud.api.terminate() == 0  # and so has stored what it counted in other tests
+    start_all(api, conductor)
+    before = scrape()
+    assert [host.bind(FAKE, str(uuid4()), api).status for _ in range(21)] == [202] * 16 + [409] * 5
+    expected = [before[0] + 21, before[1] + 5, before[2] + 16]
+    eventually(lambda: scrape() == expected)
+    assert [scrape() for _ in range(10)] == [expected] * 10
+    assert figures(requests.get(f"http://127.0.0.1:{port}/metrics", timeout=60).text) == expected
