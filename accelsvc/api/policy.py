@@ -3,6 +3,9 @@
 A rule tests roles. Which ARQs and usage records a caller reaches is decided by their project.
 """
 
+import time
+from functools import lru_cache
+
 from oslo_config import cfg
 from oslo_context.context import RequestContext
 from oslo_policy import policy
@@ -81,22 +84,32 @@ def list_rules() -> list[policy.RuleDefault]:
 
 
 class Policy:
+    """oslo.policy searches the disk for policy files on every check, which costs more than the SQL of most
+    requests. So look at the files once a second, and keep each decision until they change, or for a minute."""
+
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         self._enforcer = policy.Enforcer(conf)
         self._enforcer.register_defaults(list_rules())
+        self._decide = lru_cache(maxsize=8192)(self._decide_anew)
+        self._edition = lru_cache(maxsize=1)(self._read_rules)
         try:
-            self._enforcer.load_rules()
+            self._edition(0)
         except (ValueError, AttributeError, cfg.Error) as error:
             cause = f"{conf.oslo_policy.policy_file} is not a map of rules: {' '.join(str(error).split())}"
             raise config.error(conf, "oslo_policy", "policy_file", cause) from None
 
     def check(self, rule: str, caller: RequestContext) -> None:
-        target = {"project_id": caller.project_id, "user_id": caller.user_id}
-        try:
-            allowed = caller.project_id and self._enforcer.authorize(PREFIX + rule, target, caller)
-        except policy.InvalidScope:
-            allowed = False
-        if not allowed:
-            raise Forbidden(
-                f"the policy {PREFIX}{rule} does not allow this" + ("" if caller.project_id else " without a project")
-            )
+        if not caller.project_id or caller.system_scope:
+            raise Forbidden(f"the policy {PREFIX}{rule} allows only a token that is scoped to a project")
+        facts = tuple((k, tuple(v) if isinstance(v, list) else v) for k, v in caller.to_policy_values().items())
+        if not self._decide(rule, facts, self._edition(int(time.monotonic()))):
+            raise Forbidden(f"the policy {PREFIX}{rule} does not allow this")
+
+    def _read_rules(self, second: int) -> int:
+        self._enforcer.load_rules()
+        return hash((str(self._enforcer.rules), second // 60))
+
+    def _decide_anew(self, rule: str, facts: tuple[tuple[str, object], ...], _edition: int) -> bool:
+        credentials = {key: list(value) if isinstance(value, tuple) else value for key, value in facts}
+        target = {key: credentials[key] for key in ("project_id", "user_id")}
+        return bool(self._enforcer.authorize(PREFIX + rule, target, credentials))

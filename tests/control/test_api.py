@@ -11,6 +11,7 @@ from accelsvc.api import policy
 from accelsvc.api.routes import ROUTES
 from tests.support import hardware
 from tests.support.client import ARQS, operations
+from tests.support.servers import eventually
 
 FPGA = {"resources:FPGA": "1"}
 GUARDED = [route for route in ROUTES if route.rule]
@@ -119,7 +120,11 @@ def test_what_each_role_may_do(api):
 
 def test_an_operators_policy_file_counts(make_rig, tmp_path):
     (file := tmp_path / "policy.yaml").write_text('"cyborg:device:get_all": "rule:project_reader_api"\n')
-    assert make_rig(oslo_policy={"policy_file": file}).admin.acting("reader")("GET", "/v2/devices").status == 200
+    reader = make_rig(oslo_policy={"policy_file": file}).admin.acting("reader")
+    assert reader("GET", "/v2/devices").status == 200
+    file.write_text('"cyborg:device:get_all": "project_id:ops"\n')
+    eventually(lambda: reader("GET", "/v2/devices").status == 403)
+    assert reader.acting("reader", "ops")("GET", "/v2/devices").status == 200
 
 
 def test_bound_arqs_change_only_with_a_service_token(rig):

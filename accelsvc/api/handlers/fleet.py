@@ -69,6 +69,7 @@ class Explanation(Struct):
     host: host_views.Host
     deployables: list[Offering]
     holders: list[Holder]
+    note: str | None  # what an operator should know although the device is offered
 
 
 def capacity(call: Call, query: CapacityQuery) -> Capacity:
@@ -148,4 +149,5 @@ def _explanation(conn: sa.Connection, call: Call, uuid: str) -> Explanation:
         )
         for hold in bindings.holding(conn, row.id)
     ]
-    return Explanation(device_views.view(call, row, stored), host_views.find(conn, call, row.host), offerings, holders)
+    device, host = device_views.view(call, row, stored), host_views.find(conn, call, row.host)
+    return Explanation(device, host, offerings, holders, stored.facts.note)
