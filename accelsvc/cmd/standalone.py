@@ -9,6 +9,7 @@ from uuid import uuid4
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import msgspec
+import oslo_messaging
 from keystoneauth1 import loading
 from oslo_config import cfg
 
@@ -129,6 +130,8 @@ def _configure(args: argparse.Namespace, state: Path) -> cfg.ConfigOpts:
         ("agent", "resource_provider_name", args.host),
     ):
         conf.set_override(name, str(value).replace("$", "$$"), section)
+    oslo_messaging.TransportURL.parse(conf)  # which registers the next option
+    conf.set_default("transport_url", "fake://")
     conf.set_default("use_stderr", True)
     config.start_logging(conf)
     return conf

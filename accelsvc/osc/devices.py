@@ -34,6 +34,7 @@ class ExplainDevice(command.ShowOne):
             | device["places"]
             | {f"host_{name}": host[name] for name in ("state", "status")}
             | {
+                "note": answer["note"],
                 "host_problems": Lines(host["problems"]),
                 "placement_synced": host["placement_synced"],
                 "providers": Lines(answer["deployables"], _provider_lines),
