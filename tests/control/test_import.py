@@ -182,9 +182,11 @@ def test_a_provider_that_placement_lacks_is_made_from_the_attributes(move):
 def test_what_was_disabled_or_unclean_is_reserved(move):
     move.cyborg.vgpu(move.name).device["status"] = "maintaining"
     move.cyborg.card(move.name).device["device_state"] = "pending_cleaning"
-    assert "had not cleaned it" in move()
+    move.cyborg.card(move.name, "0000:60:00.4").device["status"] = "maintaining"
+    text = move()
+    assert "had not cleaned it" in text and text.count("if it is a VF") == 1
     move.host.report(hardware.t4(), hardware.card())
-    assert ([device["status"] for device in move.host.devices()], move.free()) == (["maintaining"] * 2, 0)
+    assert ([device["status"] for device in move.host.devices()], move.free()) == (["maintaining"] * 3, 0)
 
 
 def test_an_older_schema_lacks_some_columns(move):

@@ -123,6 +123,9 @@ def test_what_has_no_rule_is_named_in_the_file(merge, text, word):
         ([PCI + "$nothing"], "passthrough_whitelist"),
         (["enabled_drivers\n"], "0.conf: line 1"),
         (["#" * 2**21], "larger than"),
+        ([""], "0.conf: empty"),
+        ([NVIDIA.replace("pci_driver", "pci_driver # new")], "enabled_drivers: 'pci_driver # new' is not the name"),
+        ([of("gpu-01 # new", NVIDIA)], r"0.conf: \[DEFAULT\] host"),
         ([("two hosts=", NVIDIA)], "not one name"),
     ],
 )

@@ -1,5 +1,7 @@
 """audit --fix: the conductor's own work, done now. It never writes an allocation."""
 
+from collections.abc import Iterable
+
 from oslo_config import cfg
 
 from accelsvc.clients.nova import Nova
@@ -15,19 +17,19 @@ from accelsvc.manage.audit.findings import Finding
 from accelsvc.rpc.courier import Courier
 
 
-class _NoBroker:
+class _NoBroker(Courier):
     """A running conductor finds the work in the database, and wakes the agents."""
 
-    def wake_conductor(self) -> None:
-        pass
+    def __init__(self) -> None:
+        self.notifies = False
 
-    def wake_agent(self, host: str) -> None:
+    def wake(self, conductor: bool = True, agents: Iterable[str] = ()) -> None:
         pass
 
 
 def mend(conf: cfg.ConfigOpts, db: Database, placement: Placement, nova: Nova | None, found: list[Finding]) -> None:
     """`nova` must see every server."""
-    courier = Courier(conf, _NoBroker(), "accelsvc-manage")
+    courier = _NoBroker()
     reconciler = Reconciler(conf, db, placement, courier)
     names, subjects = {finding.host for finding in found}, {finding.subject for finding in found}
 

@@ -1,6 +1,7 @@
 """Merges the cyborg.conf files of any number of hosts into one devices.yaml."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from accelsvc.model.errors import ConfigError
 MAX_BYTES = 2**20
 EVERY_HOST = "*"
 _OPTIONS: dict[str | None, list[cfg.Opt]] = {
-    None: [cfg.StrOpt("host")],
+    None: [cfg.HostDomainOpt("host")],
     "database": [cfg.StrOpt("connection")],
     "agent": [cfg.ListOpt("enabled_drivers")],
     "gpu_devices": [cfg.ListOpt("enabled_vgpu_types", default=[])],
@@ -80,8 +81,8 @@ def _load(files: list[str]) -> cfg.ConfigOpts:
         conf.register_opts(options, group)
     try:
         for name in files:
-            if Path(name).stat().st_size > MAX_BYTES:
-                raise ConfigError(f"{name}: larger than {MAX_BYTES // 2**20} MiB")
+            if not 0 < Path(name).stat().st_size <= MAX_BYTES:
+                raise ConfigError(f"{name}: empty, or larger than {MAX_BYTES // 2**20} MiB")
         conf([], default_config_files=files, default_config_dirs=[], use_env=False)
     except OSError as error:
         raise ConfigError(f"{error.filename}: {error.strerror}") from None
@@ -96,6 +97,8 @@ def _rules(conf: cfg.ConfigOpts, notes: list[str]) -> Iterator[Rule]:
     if drivers is None:
         drivers = ["fake_driver"]
         notes.append("[agent] enabled_drivers is not set, which to Cyborg means only its fake driver")
+    elif not any(drivers):
+        notes.append("[agent] enabled_drivers is empty")
     for driver in dict.fromkeys(filter(None, drivers)):
         if driver == "fake_driver":
             yield {"driver": "fake"}
@@ -111,8 +114,10 @@ def _rules(conf: cfg.ConfigOpts, notes: list[str]) -> Iterator[Rule]:
             if not (matches or left_out):
                 notes.append("pci_driver is enabled, but [pci] passthrough_whitelist is empty")
             yield from ({"driver": "pci", "match": match} for match in matches)
+        elif re.fullmatch(r"[\w.-]+", driver, re.ASCII):
+            notes.append(f"accelsvc lacks {driver}; to go on offering its devices, add a pci rule for them")
         else:
-            notes.append(f"accelsvc lacks {driver!r}; to go on offering its devices, add a pci rule for them")
+            raise config.error(conf, "agent", "enabled_drivers", f"{driver!r} is not the name of one driver")
 
 
 def _vgpu_rules(conf: cfg.ConfigOpts, notes: list[str]) -> Iterator[Rule]:
