@@ -1,5 +1,6 @@
 """Builds the WSGI application: size limit, authentication, then the routes."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -90,7 +91,7 @@ class Api:
 
         def gate(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
             length = environ.get("CONTENT_LENGTH") or "0"
-            if not (length.isascii() and length.isdigit() and len(length) < 19):
+            if not (length.isascii() and length.isdigit() and len(length) <= sys.int_info.default_max_str_digits):
                 return _refuse(400, "Content-Length: not a number", environ, start_response)
             if int(length) > decoding.MAX_BODY:
                 return _refuse(413, decoding.TOO_LARGE, environ, start_response, unread=int(length))

@@ -51,7 +51,7 @@ def delete(conn: sa.Connection, names: Sequence[str] = (), uuids: Sequence[str] 
     used = sa.exists().where(arqs.c.profile_id == profiles.c.id).label("used")
     rows = conn.execute(sa.select(profiles.c.name, profiles.c.uuid, used).where(chosen)).all()
     if unknown := {*names, *uuids} - {value for row in rows for value in (row.name, row.uuid)}:
-        raise NotFound(f"device profile {min(unknown)} was not found")
+        raise NotFound(f"device profile {min(unknown)[:255]} was not found")
     in_use = [row.name for row in rows if row.used]
     try:
         if not in_use:
