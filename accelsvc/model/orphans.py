@@ -11,6 +11,11 @@ class Server:
     shows_hypervisor: bool  # policy, or a cell that is down, can hide the field
     task: str | None
 
+    @property
+    def is_at_work(self) -> bool:
+        """In a boot, an unshelve or a delete, Nova changes host, allocation and ARQs one after the other."""
+        return self.status == "BUILD" or bool(self.task)
+
 
 class Verdict(Enum):
     HERE = "is on this host"
@@ -26,6 +31,6 @@ def verdict(server: Server | None, hostname: str) -> Verdict:
         return Verdict.UNSURE
     if (server.hypervisor or "").lower() == hostname.lower():
         return Verdict.HERE
-    if not server.hypervisor:
-        return Verdict.GONE
-    return Verdict.UNSURE if server.task else Verdict.MOVED
+    if server.is_at_work:
+        return Verdict.UNSURE
+    return Verdict.MOVED if server.hypervisor else Verdict.GONE

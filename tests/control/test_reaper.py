@@ -48,6 +48,8 @@ def test_nothing_else_is_proof(rig, nova, leak):
     for answer in (
         lambda: nova.put(instance, host.name),
         lambda: nova.put(instance, "elsewhere", task="rebuilding"),
+        lambda: nova.put(instance, None, status="BUILD"),
+        lambda: nova.put(instance, None, "SHELVED_OFFLOADED", task="spawning"),
         lambda: nova.put(instance, "elsewhere", status="UNKNOWN"),
         lambda: nova.servers.update({instance: {"status": "ACTIVE"}}),
         *(lambda code=code: nova.servers.update({instance: code}) for code in (500, 403, 404)),

@@ -42,7 +42,7 @@ def compare(
             continue
         server = nova.server(instance) if nova else None
         found = verdict(server, bindings[0].hostname if bindings else root) if nova else None
-        if _is_at_work(server) or (covered and found is Verdict.HERE):
+        if (server and server.is_at_work) or (covered and found is Verdict.HERE):
             continue
         state = _state(server, found)
         deployable = actual[rp_uuid][0] if rp_uuid in actual else None
@@ -57,11 +57,6 @@ def compare(
             difference = f"it has an allocation of {amount} on {where} and {len(bindings) or 'no'} ARQs, and {state}"
             remedy = _remedy_without_arq(found, server, is_pool).format(server=instance)
             yield Finding(host, "allocation-without-arq", instance, difference, remedy)
-
-
-def _is_at_work(server: Server | None) -> bool:
-    """In a boot, an unshelve or a delete, Nova changes allocation and ARQs one after the other."""
-    return server is not None and (server.status == "BUILD" or bool(server.task))
 
 
 def _state(server: Server | None, found: Verdict | None) -> str:
