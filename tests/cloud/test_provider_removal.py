@@ -1,5 +1,8 @@
 """nova-compute fails every claim on its host while a provider in its cache does not exist."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 from tests.cloud import nova, placement
 from tests.cloud.accelerators import Agent
 from tests.cloud.site import COMPUTES
@@ -14,15 +17,25 @@ def test_builds_go_on_while_unused_providers_are_removed(cloud, servers):
     ours = {deployable["rp_uuid"] for deployable in cloud.accelerator().get("/deployables")["deployables"]}
     starts = [len(log.read_text()) for log in logs]
 
-    for host in COMPUTES:
-        cloud.accelsvc.device_config(host).write_text("version: 1\ndevices: []\n")
+    def parents():
+        return {p["parent_provider_uuid"] for p in placement.providers(api) if p["uuid"] in ours}
 
-    def build_then_look():
+    def keep_building():
+        while not removed.is_set():
+            servers.boot(nova.FLAVOR["id"])
         servers.boot(nova.FLAVOR["id"])
-        return ours.isdisjoint(provider["uuid"] for provider in placement.providers(api))
 
-    until("the providers to be deleted", build_then_look, every=0)
-    build_then_look()
+    removed = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        building = pool.submit(keep_building)
+        try:
+            for host in COMPUTES:
+                cloud.accelsvc.device_config(host).write_text("version: 1\ndevices: []\n")
+            until("the providers to leave their trees", lambda: parents() == {None}, 60)
+            until("the providers to be deleted", lambda: not parents(), 60)
+        finally:
+            removed.set()
+    building.result()
 
     # A build that fails on one host may still succeed on the other.
     for log, start in zip(logs, starts, strict=True):
