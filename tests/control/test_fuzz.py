@@ -286,3 +286,28 @@ def test_bytes_that_are_hardly_http_get_no_500(make_rig):
     finally:
         server.stop()
     assert {sent: line for sent, line in answers.items() if not re.match(rb"HTTP/1.1 [24]", line)} == {}
+
+
+def test_a_body_is_never_taken_for_the_next_request_nor_read_without_limit(make_rig):
+    server = Server(make_rig().admin.target, "127.0.0.1", 0)
+    server.start()
+    post, token = b"POST /v2/device_profiles HTTP/1.1\r\n", b"X-Auth-Token: admin.ops\r\n"
+    chunked, get = b"Transfer-Encoding: chunked\r\n\r\n", b"GET /v2 HTTP/1.1\r\n\r\n"
+    profile = b'[{"name": "p", "groups": [{"resources:VGPU": 1}]}]'
+    in_chunks = b"%x\r\n%s\r\n0\r\n\r\n" % (len(profile), profile)
+
+    def statuses(request):
+        with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+            connection.sendall(request)
+            connection.shutdown(socket.SHUT_WR)
+            return list(map(int, re.findall(rb"HTTP/1.1 (\d+)", connection.makefile("rb").read())))
+
+    try:
+        assert statuses(post + token + chunked + in_chunks) == [201]
+        assert statuses(post + chunked + in_chunks) == [401]
+        assert statuses(post + b"Content-Length: -1\r\n\r\n" + get) == [400]
+        assert statuses(post + b"Content-Length: 2\r\n\r\n[]" + get) == [401, 200]
+        assert statuses(post + token + chunked + b"fffffffffff\r\n[]") == [400]
+        assert statuses(post + token + chunked + b"fffffffffff\r\n".ljust(8 * 1024 * 1024)) == [413]
+    finally:
+        server.stop()
