@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 
-from accelsvc.clients.placement import Node, Placement
+from accelsvc.clients.placement import Node, Placement, is_race
 from accelsvc.clients.session import Refused
 from accelsvc.conductor.retirement import retire
 from accelsvc.model import names, providers
@@ -95,7 +95,7 @@ class Tree:
                     shut = {name: replace(stock, reserved=stock.total) for name, stock in provider.inventories.items()}
                     self._placement.set_inventories(uuid, provider, shut)
             except Refused as error:
-                if error.code != 409:
+                if error.code != 409 or is_race(error):  # the next pass sees what has changed
                     raise
             stuck.append(node.name)
         return stuck

@@ -38,11 +38,10 @@ _TO_VERIFY = (
     .order_by(c.verify_at)
     .limit(sa.bindparam("limit", type_=sa.Integer))
 )
+_NEXT = sa.bindparam("next", type_=c.verify_at.type)
 _FINISH = _UPDATE.values(
-    # Unless somebody asked for a verification in the meantime.
-    verify_at=sa.case(
-        (c.verify_at == sa.bindparam("was"), sa.bindparam("next", type_=c.verify_at.type)), else_=c.verify_at
-    )
+    # If a request or another conductor has set a time meanwhile, the earlier of the two stands.
+    verify_at=sa.case(((c.verify_at == sa.bindparam("was")) | (c.verify_at > _NEXT), _NEXT), else_=c.verify_at)
 )
 
 

@@ -88,3 +88,20 @@ def test_a_server_that_nova_always_fails_on_does_not_shield_the_leaks_after_it(m
         rig.pass_time(31)
         reaper.Reaper(rig.conf, rig.db, Placement(rig.conf), Nova(rig.conf), rig.courier).reap()
     assert [len(rig.nova.arqs_of(instance)) for instance in (unknowable, moved)] == [1, 0]
+
+
+def test_a_provider_that_another_conductor_has_just_retired_is_no_problem(make_rig, monkeypatch):
+    rig, of_host = make_rig(), devices.of_host
+    host = rig.host(hardware.card())
+    host.report()
+    rig.pass_time(86401)
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(devices, "of_host", of_host)
+        rig.settle()
+        return of_host(*arguments)
+
+    monkeypatch.setattr(devices, "of_host", overtaken)
+    rig.settle()
+    rig.settle()
+    assert (host.view()["problems"], rig.placement.children(host.root)) == ([], {})

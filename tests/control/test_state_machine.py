@@ -81,6 +81,7 @@ class Use:
     uuid: str = ""
     one_time: bool = False
     arq: dict | None = None
+    remembered: bool = True  # released less than a day ago
 
 
 class Crash(BaseException):
@@ -170,7 +171,11 @@ class World:
 
     def late_mdev(self, address, n):
         """Nova creates it after its place was called clean."""
-        late = [use for use in self.cleaned if use.address == GPU and use.arq["attach_handle_type"] == "MDEV"]
+        late = [
+            use
+            for use in self.cleaned
+            if use.remembered and use.address == GPU and use.arq["attach_handle_type"] == "MDEV"
+        ]
         if late and GPU in self.kinds:
             self.cleaned.remove(use := pick(late, n))
             self.dirty.append(use)
@@ -351,7 +356,8 @@ class Histories(RuleBasedStateMachine):
         self.happen(events)
         self.rig.settle()
         self.time.skip(86400)
-        self.world.cleaned.clear()
+        for use in (*self.world.dirty, *self.world.cleaned):
+            use.remembered = False
 
     @rule(events=BURSTS, address=ADDRESSES, n=st.integers(0, 1))
     def conductor_catches_up(self, events, address, n):

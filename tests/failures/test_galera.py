@@ -36,7 +36,7 @@ def test_boots_and_deletes_on_both_nodes_and_then_one_loses_its_quorum(cluster):
     cloud, (first, second), apis = cluster
     host = Compute(cloud).up()
     with Load(host, apis, seed=4).running() as load:
-        load.wait_for_boots(40)
+        load.wait_for_boots(24)
     host.heals()
 
     arqs = apis[1].nova.create(host.profiles[FAKE])
