@@ -89,6 +89,11 @@ def check_values(conf: cfg.ConfigOpts) -> None:
         if isinstance(value, cfg.ConfigOpts.GroupAttr):
             for option in list(value):
                 _checked(conf, value, name, option)
+    # oslo.config reads `port =` as None, not as the default.
+    for section, opts in options.SECTIONS.items():
+        for opt in opts:
+            if opt.default is not None and (conf if section == "DEFAULT" else conf[section])[opt.dest] in (None, ""):
+                raise error(conf, section, opt.dest, "is empty; give a value, or remove the line for the default")
 
 
 def _checked(conf: cfg.ConfigOpts, group: object, section: str, option: str) -> object:

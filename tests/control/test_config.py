@@ -38,6 +38,8 @@ def test_a_file_as_people_save_it(tmp_path, content):
         (b"[api]\nport = many\n", "[api] port"),
         (b"[api]\nworkers = 0\n", "[api] workers"),
         (b"[conductor]\norphan_grace = nan\n", "[conductor] orphan_grace"),
+        (b"[conductor]\nhost_down_after =\n", "[conductor] host_down_after: is empty"),
+        (b"[agent]\nsysfs_root =\n", "[agent] sysfs_root: is empty"),
         (b"[conductor]\norphan_grase = 5\n", "did you mean [conductor] orphan_grace?"),
         (b"[DEFAULT]\nreport_interval = 5\n", "did you mean [agent] report_interval?"),
         (b"[conducter]\n", "did you mean [conductor]?"),
