@@ -56,6 +56,7 @@ def load(conf: cfg.ConfigOpts, argv: Sequence[str], files: list[str] | None = No
         raise ConfigError(str(error)) from None
     _check_names(conf)
     check_values(conf)
+    _check_not_empty(conf)
     return conf
 
 
@@ -89,7 +90,10 @@ def check_values(conf: cfg.ConfigOpts) -> None:
         if isinstance(value, cfg.ConfigOpts.GroupAttr):
             for option in list(value):
                 _checked(conf, value, name, option)
-    # oslo.config reads `port =` as None, not as the default.
+
+
+def _check_not_empty(conf: cfg.ConfigOpts) -> None:
+    """oslo.config reads `port =` as None, not as the default."""
     for section, opts in options.SECTIONS.items():
         for opt in opts:
             if opt.default is not None and (conf if section == "DEFAULT" else conf[section])[opt.dest] in (None, ""):
