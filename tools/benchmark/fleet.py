@@ -27,7 +27,7 @@ def at_full_size(bench, hosts):
     grow(bench, hosts)
     # Seeding took a while, and the agents were not there yet.
     with bench.db.connect() as conn:
-        spread = f"UTC_TIMESTAMP() + INTERVAL RAND(id) * {seeding.VERIFY_INTERVAL} SECOND"
+        spread = f"UTC_TIMESTAMP() + INTERVAL RAND() * {seeding.VERIFY_INTERVAL} SECOND"
         conn.exec_driver_sql(f"UPDATE hosts SET last_seen_at = UTC_TIMESTAMP(), verify_at = {spread} WHERE {SIMULATED}")
 
     agents = _start_agents(bench, INTERVAL)

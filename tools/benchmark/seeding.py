@@ -18,7 +18,7 @@ from tests.support import hardware
 from tools.benchmark import reports
 
 SERVERS = 20  # of each host
-FIRST_ID = 1_000_000  # clear of the rows that the services make
+FIRST_ID = 10_000_000  # ours count down from here, and those that the services give out count up
 TRAITS = frozenset({"OWNER_CYBORG", "CUSTOM_NVIDIA_1EB8_T4_1Q"})
 VERIFY_INTERVAL = 300
 GENERATION = 9
@@ -75,7 +75,7 @@ def seed(bench, numbers):
 
 
 def _host(number, known, ours, theirs):
-    host_id, root_id, now, found = FIRST_ID + number, FIRST_ID + 9 * number, clock.now(), inventory(number)
+    host_id, root_id, now, found = FIRST_ID - number, FIRST_ID - 9 * number, clock.now(), inventory(number)
     root = uuid(HOST, host_id)
     ours["hosts"].append(
         dict.fromkeys(("name", "hostname", "root_name"), name(number))
