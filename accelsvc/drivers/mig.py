@@ -39,6 +39,22 @@ def is_backed(kind: MdevType) -> bool:
     return _NAME.fullmatch(short_name(kind.name)) is not None
 
 
+def conflict(
+    counts: Mapping[MdevType, int], existing: Mapping[MdevType, int], extension: Mapping[str, MigProfile]
+) -> str | None:
+    """Each existing vGPU proves an instance, also one that the rule does not declare."""
+    proven = dict(counts)
+    for kind, count in existing.items():
+        name = _NAME.fullmatch(short_name(kind.name))
+        if name and _profile(name, extension):
+            proven[kind] = max(count, counts.get(kind, 0))
+    try:
+        check(proven, extension)
+    except Misconfigured as error:
+        return f"the card cannot have the declared GPU instances beside those of its vGPUs: {error}"
+    return None
+
+
 def check(counts: Mapping[MdevType, int], extension: Mapping[str, MigProfile]) -> None:
     layouts = {0}  # each a bit mask of taken slots
     with_media = 0
@@ -48,9 +64,8 @@ def check(counts: Mapping[MdevType, int], extension: Mapping[str, MigProfile]) -
                 f"split: {kind.label} is not backed by MIG, and a card without MIG serves "
                 "one size at a time; use type or pool"
             )
-        board, profile_name = name[1], f"{name[2]}g.{name[3]}gb"
-        if not (profile := {**GEOMETRIES.get(board, {}), **extension}.get(profile_name)):
-            raise Misconfigured(f"the MIG profile {profile_name} of {board} is unknown; add it under geometry")
+        if not (profile := _profile(name, extension)):
+            raise Misconfigured(f"the MIG profile {_profile_name(name)} of {name[1]} is unknown; add it under geometry")
         if 0 < kind.max_instance < count:
             raise Misconfigured(f"the card takes at most {kind.max_instance} of {kind.label}, not {count}")
         with_media += count if name[4] else 0
@@ -62,3 +77,11 @@ def check(counts: Mapping[MdevType, int], extension: Mapping[str, MigProfile]) -
     if not layouts:
         wanted = " + ".join(f"{count} x {short_name(kind.name)}" for kind, count in counts.items())
         raise Misconfigured(f"{wanted} do not fit in the card's MIG slots")
+
+
+def _profile_name(name: re.Match[str]) -> str:
+    return f"{name[2]}g.{name[3]}gb"
+
+
+def _profile(name: re.Match[str], extension: Mapping[str, MigProfile]) -> MigProfile | None:
+    return {**GEOMETRIES.get(name[1], {}), **extension}.get(_profile_name(name))

@@ -3,6 +3,7 @@
 Without MIG the first vGPU fixes the size, and all series of that size share the same places.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -69,11 +70,13 @@ class Card:
             raise Misconfigured(f"{sum(counts.values())} vGPUs need as many VFs, not {len(self._parents)}")
         reading = Reading.of(self._parents, counts)
         keys = {kind.id: kind.id if rule.split else "" for kind in counts}
+        in_use = Counter(self._types[mdev.type_id] for mdev in reading.mdevs if mdev.type_id in self._types)
+        conflict = mig.conflict(counts, in_use, rule.geometry)
         offers = []
         for kind, count in counts.items():
             # One that is coming or going may be of this type.
             existing = sum(mdev.type_id in (kind.id, "") for mdev in reading.mdevs)
-            blocked = None
+            blocked = conflict
             if existing < count and not reading.room(kind):
                 blocked = (
                     f"the rule declares {count} GPU instances for {kind.label}, but the card has {existing}; "

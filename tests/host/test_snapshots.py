@@ -76,6 +76,12 @@ def test_a100_split_serves_two_sizes(recorded):
     assert card.offer("nvidia-474").traits == ("CUSTOM_NVIDIA_20F1_A100_1_5C",)
 
 
+@pytest.mark.parametrize("offer", ["type: A100-1-5C, count: 5", "split: {A100-1-5C: 7}"])
+def test_a100_count_that_its_other_vgpus_disprove_is_not_offered(recorded, offer):
+    (declared,) = device(recorded("nvidia-a100-mig"), f"driver: nvidia, {offer}").offers
+    assert "1 x A100-3-20C do not fit" in declared.blocked
+
+
 def test_a100_without_a_declared_count_offers_what_sysfs_proves(recorded):
     card = device(recorded("nvidia-a100-mig"), "driver: nvidia, type: A100-1-5C")
     assert figures(card) == (2, 1, 1)
