@@ -62,8 +62,8 @@ class NvidiaDriver(Driver):
         sysfs = Sysfs(self.host.sysfs.root)
         if cleanup.handle_type == "MDEV":
             removal.remove(sysfs, cleanup.place, cleanup.uuid)
-        elif vendor_vfio.is_vgpu(sysfs, cleanup.place):
-            self._vendor_vfio.clean(sysfs, cleanup.place)
+        elif cleanup.type_id and vendor_vfio.is_vgpu(sysfs, cleanup.place):
+            self._vendor_vfio.clean(sysfs, cleanup.place, cleanup.type_id)
         else:
             passthrough.clean(sysfs, cleanup.place)
 

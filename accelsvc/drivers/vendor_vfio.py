@@ -109,10 +109,12 @@ class Cards:
                     raise OSError(f"{vf.address} can no longer create {its.label}")
             return changed
 
-    def clean(self, sysfs: Sysfs, address: str) -> None:
-        """Destroying the vGPU wipes the last guest's memory."""
+    def clean(self, sysfs: Sysfs, address: str, type_id: str) -> None:
+        """Destroying the vGPU wipes the last guest's memory. One of another type than the guest's is not ours."""
         vf = sysfs.function(address)
         with self._writing:
+            if _current(vf) not in (_NONE, type_id):
+                return
             _set_type(sysfs, vf, _NONE)
             if its := self._ours().get(address):
                 _set_type(sysfs, vf, its.id)

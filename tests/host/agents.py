@@ -90,8 +90,8 @@ class Rig:
             self.agent.wake()
             until(lambda seen=seen: len(self.peer.reports) > seen)
 
-    def release(self, uuid, driver, address, place=None, handle_type="MDEV"):
-        self.peer.pending[uuid] = Cleanup(uuid, driver, address, place or address, handle_type)
+    def release(self, uuid, driver, address, place=None, handle_type="MDEV", type_id=""):
+        self.peer.pending[uuid] = Cleanup(uuid, driver, address, place or address, handle_type, type_id)
         self.agent.wake()
 
     def stop(self):

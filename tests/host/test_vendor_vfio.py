@@ -71,13 +71,23 @@ def test_a_vf_is_reset_between_guests_but_not_under_one(host, rig, writes):
     host.bind(vf, "nvidia-vgpu-vfio")
     host.set(vf, enable=1)
     writes.clear()
-    rig.release(UUID, "nvidia", CARD, vf, "PCI")
+    rig.release(UUID, "nvidia", CARD, vf, "PCI", "nvidia-1152")
     until(lambda: "a guest has it open" in peer.problems)
     assert writes == []
     host.set(vf, enable=0)
     until(lambda: not peer.pending)
     assert writes == [(vf, "nvidia-0"), (vf, "nvidia-1152")]
     assert vf in free_places(peer.devices[CARD])
+
+
+@pytest.mark.parametrize("handed_out", ["nvidia-1150", ""])
+def test_a_release_leaves_a_vgpu_that_something_else_has_set(host, rig, writes, handed_out):
+    vf = host.vfs(CARD)[0]
+    host.set(vf, **{"nvidia/current_vgpu_type": 1152})
+    peer = rig.start("driver: nvidia, type: L40S-8Q")
+    rig.release(UUID, "nvidia", CARD, vf, "PCI", handed_out)
+    until(lambda: not peer.pending)
+    assert host.vgpu_types(CARD) == {vf: 1152}
 
 
 def test_a_type_change_waits_until_no_guest_holds_the_card_even_over_a_reboot(host, rig, writes):
