@@ -124,6 +124,8 @@ def _unselected(scanner: Scanner, scan: Scan) -> list[Row]:
                     for size in driver.types(address)
                 ]
                 rows[address] = _identity(replace(driver.identify(address), driver=name)) | {"types": types}
+                vfs = (c for c in candidates if name == "pci" and c.card == address and c.address)
+                rows[address]["vf_product_id"] = next((vf.product_id for vf in vfs), None)
             except (OSError, ValueError) as error:
                 scan.problems.append(f"{address} cannot be read: {error}")
     return [rows[address] for address in sorted(rows)]
@@ -137,7 +139,8 @@ def _type_word(row: Row, kind: Row) -> str:
 def _starter(unselected: list[Row]) -> str:
     rules: dict[str, list[str]] = {}
     for row in unselected:
-        ids = f'vendor_id: "{row["vendor_id"]}", product_id: "{row["product_id"]}"'
+        # A PF is never offered beside its VFs, whose id may differ.
+        ids = f'vendor_id: "{row["vendor_id"]}", product_id: "{row["vf_product_id"] or row["product_id"]}"'
         match = f"address: {json.dumps(row['address'])}" if row["driver"] == "mdev" else ids
         lines = [f"  - driver: {row['driver']}  # {row['model']}", f"    match: {{{match}}}"]
         lines += [f"    type: {json.dumps(_type_word(row, kind))}" for kind in row["types"][:1]]

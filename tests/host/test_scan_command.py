@@ -40,6 +40,13 @@ def test_the_starter_file_selects_every_accelerator_that_was_seen(run, recorded,
     assert "l40s" in name or any(offer["room"] for d in offered["devices"] for offer in d["offers"])
 
 
+def test_the_starter_file_offers_the_vfs_of_a_card_that_has_them(run, host):
+    host.function("0000:05:00.0", "1002", "74a1", "120000", "gim")
+    host.enable_vfs("0000:05:00.0", 8, "74b5", "vfio-pci")
+    (card,) = run(host, "-f", "json", rules=run(host, "-f", "json")[1]["starter"])[1]["devices"]
+    assert card["offers"][0]["room"] == 8
+
+
 def test_the_table_says_by_which_rule_and_why_not(run, recorded):
     rules = text("driver: fake, hosts: other", "driver: nvidia, type: T4-4Q")
     status, output = run(recorded("nvidia-t4"), "--host", "gpu-01", rules=rules)
