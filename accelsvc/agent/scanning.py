@@ -13,7 +13,7 @@ from accelsvc.drivers import cards, registry
 from accelsvc.drivers.base import Candidate, Driver, Host, Misconfigured
 from accelsvc.drivers.cards import withheld
 from accelsvc.drivers.sysfs import Sysfs
-from accelsvc.model import names
+from accelsvc.model import names, pci
 from accelsvc.model.inventory import MAX_DEVICES, MAX_PLACES, Device, Health
 from accelsvc.model.rules import Rule
 
@@ -60,6 +60,7 @@ class Scanner:
                 f"a host can offer {MAX_DEVICES} devices; those from {surplus[0].address} on are left out"
             )
             del scan.devices[MAX_DEVICES:]
+        scan.problems += _stray_marks(marks, scan.devices)
         with suppress(OSError):  # a driver that needs sysfs has reported it
             scan.unselected = [
                 (card.address, card.vendor_id, card.product_id)
@@ -138,6 +139,17 @@ class Scanner:
 def _failure(what: str, error: Exception) -> str:
     LOG.debug(what, exc_info=error)
     return f"{what}: {' '.join(str(error).split())[:300] or type(error).__name__}"
+
+
+def _stray_marks(marks: Mapping[str, str], devices: list[Device]) -> list[str]:
+    """Any first word of a line could be a parent's name, so only a scan can tell that it is a mistake."""
+    words = [name for name in marks if not pci.is_address(name)]
+    known = {key.lower() for d in devices if words for key in (d.address, *(place.key for place in d.places))}
+    return [
+        f"the health file marks {word!r}, which no rule selects; a line must start with a device's address"
+        for word in words
+        if word not in known
+    ]
 
 
 def _checked(device: Device, choice: Choice) -> Device:

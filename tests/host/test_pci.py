@@ -130,6 +130,12 @@ def test_a_mark_on_a_vf_withholds_only_that(host, vfs):
     assert free_places(device(host, VFS, marks={vfs[0]: "link errors"})) == vfs[1:]
 
 
+def test_a_mark_that_does_not_start_with_an_address_is_a_problem(host):
+    marks = {"gpu": f"{CARD} has fallen off the bus", "fake": "a test", OTHER: "taken out"}
+    (problem,) = scan(host, "driver: fake", marks=marks).problems
+    assert "marks 'gpu'" in problem
+
+
 def test_an_unreadable_function_keeps_its_last_state_and_hides_no_other(host):
     host.function(CARD, "10de", "1eb8", vendor="")
     host.function(OTHER, "10de", "1eb8", numa_node=-1)
