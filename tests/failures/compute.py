@@ -122,7 +122,8 @@ class Compute:
         assert self._published() == self.providers
         assert len(self.cloud.placement.children(self.root)) == len(CARDS)
         for card, provider in self.providers.items():
-            assert self.cloud.placement.part(provider, "inventories")[card.resource_class]["total"] == card.places
+            stocks = self.cloud.placement.part(provider, "inventories")
+            assert {name: stock["total"] for name, stock in stocks.items()} == {card.resource_class: card.places}
             assert self.free(card) == (0 if card in shut else card.places - self._guests()[card]), card
             assert {"OWNER_CYBORG", card.trait} <= set(self.cloud.placement.part(provider, "traits"))
         assert self.view()["placement_synced"]

@@ -129,7 +129,8 @@ class Placement(Client):
         """By class: what Placement would still allocate."""
         used = self.part(uuid, "usages")
         return {
-            name: max(0, s["total"] - s["reserved"] - used[name]) for name, s in self.part(uuid, "inventories").items()
+            name: max(0, s["total"] - s["reserved"] - used.get(name, 0))
+            for name, s in self.part(uuid, "inventories").items()
         }
 
     def allocate(self, instance, by_provider):
