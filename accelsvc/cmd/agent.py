@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import socket
 import sys
 import threading
@@ -22,6 +23,8 @@ def main() -> None:
     conf = config.load(config.new(), sys.argv[1:])
     signals = service.Signals(conf)
     config.start_logging(conf)
+    if not os.path.isdir(conf.agent.sysfs_root):
+        raise config.error(conf, "agent", "sysfs_root", f"{conf.agent.sysfs_root} is not a directory")
     bus = Bus(conf)
     config.check_values(conf)
     with _claim_host(conf):

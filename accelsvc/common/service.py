@@ -1,6 +1,7 @@
 """Starting and stopping: every service is plain threads around one of these."""
 
 import functools
+import gc
 import logging
 import os
 import signal
@@ -16,6 +17,7 @@ from accelsvc.model.errors import Error, Unavailable
 
 LOG = logging.getLogger(__name__)
 P = ParamSpec("P")
+GC_THRESHOLD = 50_000  # with Python's own, a long list spends half its time looking for cycles that are not there
 
 
 def command(main: Callable[P, int | None]) -> Callable[P, NoReturn]:
@@ -23,6 +25,7 @@ def command(main: Callable[P, int | None]) -> Callable[P, NoReturn]:
 
     @functools.wraps(main)
     def run(*args: P.args, **kwargs: P.kwargs) -> NoReturn:
+        gc.set_threshold(GC_THRESHOLD)
         try:
             status = main(*args, **kwargs) or 0
         except Error as error:

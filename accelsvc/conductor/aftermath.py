@@ -79,7 +79,7 @@ class Aftermath:
         ready = []
         for deployable in device.deployables:
             offer = device.facts.offer(deployable.offer.key)
-            if offer is None or offer.same_kind(deployable.offer) or not device.facts.is_present:
+            if offer is None or offer.continues(deployable.offer) or not device.facts.is_present:
                 continue
             actual = self.actual.get(deployable.rp_uuid, Provider())
             if providers.may_change_type(device, deployable, actual):

@@ -63,7 +63,9 @@ class Intake:
             return Reply(host.turn, resend=True), []
 
         stored = devices.of_host(conn, host.id)
-        if cleaned := set(report.cleaned):
+        # Nova may have created the mdev between the cleaning and the scan.
+        found = inventory.devices if inventory else [device.facts for device in stored]
+        if cleaned := set(report.cleaned) - {occupant.uuid for device in found for occupant in device.occupants}:
             for device in stored:
                 if cleaned.intersection(hold.uuid for hold in device.holds):
                     devices.touch(conn, device.id)
@@ -95,6 +97,6 @@ def _store_host(conn: sa.Connection, host_id: int, report: Report, inventory: In
         agent_problems=inventory.problems,
         agent_version=inventory.agent_version[:64],
         file_digest=inventory.file_digest[:128],
-        **({} if root_names == host.root_names else {"verify_at": clock.now()}),
+        **({} if root_names == host.root_names and not host.deleted else {"verify_at": clock.now()}),
     )
     return host

@@ -43,7 +43,7 @@ def store(conn: sa.Connection, host: Row, stored: list[StoredDevice], inventory:
                 continue
             # Once other hardware was seen there, only this device's return makes its handles good again.
             replaced |= device.replaced and old.address not in at_address
-            facts = replace(old, health=Health.MISSING, reason=_why_missing(old, replaced, at_address), occupants=())
+            facts = replace(old, health=Health.MISSING, reason=_why_missing(old, replaced, inventory), occupants=())
         if (facts, replaced, False) == (old, device.replaced, device.adopted):
             continue
         devices.set_facts(conn, device, facts, replaced=replaced, adopted=False)
@@ -66,29 +66,31 @@ def store(conn: sa.Connection, host: Row, stored: list[StoredDevice], inventory:
     return changes
 
 
-def _why_missing(facts: Device, replaced: bool, at_address: dict[str, tuple[str, str, str]]) -> str:
+def _why_missing(facts: Device, replaced: bool, inventory: Inventory) -> str:
     if replaced:
         return "other hardware has taken its address"
-    if facts.address in at_address:
+    if card := _card_of(facts.address, inventory):
+        return f"it is now a place of the device {card.address}"
+    if facts.identity in inventory.unselected:
         return "no rule in devices.yaml selects it any more"
     return "its host no longer finds it, or no rule in devices.yaml selects it"
 
 
 def _store_offers(conn: sa.Connection, host: Row, device: StoredDevice, facts: Device) -> dict[int, Offer]:
-    """Returns the new deployables. An offer of another kind than the stored one waits for the reconciler."""
+    """Returns the new deployables. An offer that does not continue the stored one waits for the reconciler."""
     added = {}
     by_key = {deployable.offer.key: deployable for deployable in device.deployables}
     spare = [deployable for key, deployable in by_key.items() if not facts.offer(key)]
     for offer in facts.offers if facts.is_present else ():
         deployable = by_key.get(offer.key)
         # The same type, moved into or out of a split, keeps its provider and its guests.
-        if not deployable and (deployable := next((d for d in spare if d.offer.same_kind(offer)), None)):
+        if not deployable and (deployable := next((d for d in spare if offer.continues(d.offer)), None)):
             holds = bindings.holds(conn, [device.id])[device.id]
             bindings.update(conn, [h.uuid for h in holds if h.offer_key == deployable.offer.key], offer_key=offer.key)
         if not deployable:
             name = names.provider_name(host.hostname, facts.address, offer.key)
             added[deployables.add(conn, device.id, name, offer)] = offer
-        elif offer != deployable.offer and offer.same_kind(deployable.offer):
+        elif offer != deployable.offer and offer.continues(deployable.offer):
             deployables.set_offer(conn, deployable, offer)
     return added
 
@@ -114,12 +116,14 @@ def _hand_over_holds(
 
     Its guests keep their provider, and the card must not give their place away.
     """
-    address = device.facts.address
-    for card in inventory.devices:
-        if card.address == address or all(place.key != address for place in card.places):
-            continue
+    if card := _card_of(device.facts.address, inventory):
         devices.touch(conn, device.id)
         devices.touch(conn, ids[card.identity])
         for hold in bindings.holds(conn, [device.id])[device.id]:
             key = next((offer.key for offer in card.offers if hold.fits(offer)), hold.offer_key)
             bindings.update(conn, [hold.uuid], device_id=ids[card.identity], offer_key=key)
+
+
+def _card_of(address: str, inventory: Inventory) -> Device | None:
+    cards = (card for card in inventory.devices if card.address != address)
+    return next((card for card in cards if any(place.key == address for place in card.places)), None)

@@ -21,6 +21,7 @@ from accelsvc.model.profiles import arq_count
 INITIAL, BOUND, UNBOUND = "Initial", "Bound", "Unbound"
 
 c = arqs.c
+# Outer joins keep MySQL from starting at the small table and reading all of the large one.
 _WITH_BINDING = arqs.outerjoin(bindings, bindings.c.uuid == c.binding_uuid).outerjoin(
     devices, devices.c.id == bindings.c.device_id
 )
@@ -34,7 +35,7 @@ _SHOWN = sa.select(
         bindings.c.handle_info,
     ),
     *(devices.c.replaced, c.created_at, c.updated_at),
-).select_from(_WITH_BINDING.join(profiles))
+).select_from(_WITH_BINDING.outerjoin(profiles))
 _OF_INSTANCE = c.instance_uuid == sa.bindparam("instance")
 _CHOSEN = c.uuid.in_(sa.bindparam("uuids", expanding=True))
 _SHOWN_OF_INSTANCE = _SHOWN.where(_OF_INSTANCE).order_by(c.id)

@@ -17,10 +17,11 @@ from accelsvc.model import room
 from accelsvc.model.errors import Conflict, Invalid, NoPlace, NotFound
 from accelsvc.model.records import Deployable, Hold, HoldState, StoredDevice
 
+# Outer joins keep MySQL from starting at the small table and reading all of the large one.
 _ASKED = (
     sa.select(arqs.c.uuid, arqs.c.project_id, arqs.c.group_id, arqs.c.instance_uuid)
     .add_columns(profiles.c.name, profiles.c.groups, bindings.c.hostname, bindings.c.rp_uuid)
-    .select_from(arqs.join(profiles).outerjoin(bindings, bindings.c.uuid == arqs.c.binding_uuid))
+    .select_from(arqs.outerjoin(profiles).outerjoin(bindings, bindings.c.uuid == arqs.c.binding_uuid))
     .where(
         arqs.c.uuid.in_(sa.bindparam("uuids", expanding=True))
         | arqs.c.instance_uuid.in_(sa.bindparam("instances", expanding=True))

@@ -17,10 +17,11 @@ from accelsvc.model.records import Deployable
 
 c = deployables.c
 _OF = deployables.select().where(c.device_id.in_(sa.bindparam("ids", expanding=True))).order_by(c.id)
+_BARE = _OF.with_only_columns(c.device_id, c.id, c.uuid, c.name, c.rp_uuid, c.offer, c.total)
 _LISTED = (
     sa.select(c.id, c.uuid, c.name, c.total, c.device_id, c.rp_uuid, devices.c.driver, c.created_at, c.updated_at)
-    .select_from(deployables.join(devices).join(hosts))
-    .where(~hosts.c.deleted)
+    .select_from(deployables.outerjoin(devices).outerjoin(hosts))  # outer, for the reason in `devices`
+    .where(hosts.c.deleted.is_not(True))
 )
 _KEYS = {
     "uuid": c.uuid,
@@ -39,10 +40,14 @@ def listing(conn: sa.Connection, filters: Mapping[str, object], page: paging.Pag
     return paging.fetch(conn, paging.matching(_LISTED, _KEYS, filters), page, c.uuid, _KEYS)
 
 
-def of(conn: sa.Connection, device_ids: Sequence[int], with_traits: bool) -> dict[int, list[Deployable]]:
-    rows = [row for ids in chunks(device_ids) for row in conn.execute(_OF, {"ids": ids})]
-    operators = attributes.of(conn, [row.id for row in rows], operator_only=True) if with_traits else {}
+def of(conn: sa.Connection, device_ids: Sequence[int], published: bool) -> dict[int, list[Deployable]]:
+    rows = [row for ids in chunks(device_ids) for row in conn.execute(_OF if published else _BARE, {"ids": ids})]
     found: dict[int, list[Deployable]] = defaultdict(list)
+    if not published:
+        for device_id, *fields in rows:
+            found[device_id].append(Deployable(*fields))
+        return found
+    operators = attributes.of(conn, [row.id for row in rows], operator_only=True)
     for row in rows:
         pairs = operators.get(row.id, {}).items()
         found[row.device_id].append(
@@ -87,7 +92,7 @@ def set_offer(conn: sa.Connection, deployable: Deployable, offer: Offer) -> None
         "total": offer.total or deployable.total,
         "updated_at": clock.now(),
     }
-    if not offer.same_kind(old):
+    if not offer.continues(old):
         values["adopted_traits"] = frozenset()
         # A provider in use keeps the type traits that were published, and its next guest is of the new type.
         values["published_traits"] = frozenset(

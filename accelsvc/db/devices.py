@@ -31,11 +31,12 @@ _OF_HOST = (
     .where(c.host_id == sa.bindparam("host"))
     .order_by(c.id)
 )
+# An outer join, and a test that NULL passes, make MySQL read a page in order and not sort the whole table.
 _LISTED = (
     sa.select(c.id, c.uuid, DISABLED, c.type, c.vendor_id, c.product_id, c.model, c.address, c.driver)
     .add_columns(hosts.c.hostname, c.created_at, c.updated_at)
-    .select_from(devices.join(hosts))
-    .where(~hosts.c.deleted)
+    .select_from(devices.outerjoin(hosts))
+    .where(hosts.c.deleted.is_not(True))
 )
 _KEYS = {
     "uuid": c.uuid,
@@ -95,12 +96,13 @@ def get(conn: sa.Connection, uuid: str, up_since: datetime | None = None) -> Row
 
 
 def of_host(conn: sa.Connection, host_id: int) -> list[StoredDevice]:
-    return stored(conn, conn.execute(_OF_HOST, {"host": host_id}).all(), with_traits=True)
+    return stored(conn, conn.execute(_OF_HOST, {"host": host_id}).all(), published=True)
 
 
-def stored(conn: sa.Connection, rows: Sequence[Row], with_traits: bool = False) -> list[StoredDevice]:
+def stored(conn: sa.Connection, rows: Sequence[Row], published: bool = False) -> list[StoredDevice]:
+    """Without `published`, the deployables lack their traits and what Placement holds, which no count needs."""
     ids = [row.id for row in rows]
-    parts, holds = deployables.of(conn, ids, with_traits), bindings.holds(conn, ids)
+    parts, holds = deployables.of(conn, ids, published), bindings.holds(conn, ids)
     return [
         StoredDevice(
             row.id,

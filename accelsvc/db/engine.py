@@ -104,7 +104,7 @@ class Database:
                     raise
                 if not may_reconnect:
                     LOG.warning("Database: %s", getattr(cause or error, "orig", None) or type(error).__name__)
-                    raise Unavailable("the database is not answering") from error
+                    raise Unavailable("the database that [database] connection names is not answering") from error
                 may_reconnect = False  # the pooled connection may just have outlived a restart
 
 

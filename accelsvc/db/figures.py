@@ -18,12 +18,12 @@ from accelsvc.model.records import StoredDevice
 
 
 def all_devices(
-    conn: sa.Connection, up_since: datetime, filters: Mapping[str, object] = {}, with_traits: bool = False
+    conn: sa.Connection, up_since: datetime, filters: Mapping[str, object] = {}
 ) -> Iterator[tuple[Row, StoredDevice]]:
     """A page at a time, so that memory does not grow with the cloud."""
     last = 0
     while rows := device_queries.listing(conn, filters, paging.Page(2000, after_id=last), up_since):
-        yield from zip(rows, device_queries.stored(conn, rows, with_traits), strict=True)
+        yield from zip(rows, device_queries.stored(conn, rows), strict=True)
         last = rows[-1].id
 
 

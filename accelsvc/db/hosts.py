@@ -144,6 +144,8 @@ def mark_deleted(conn: sa.Connection, name: str) -> Row:
     stored = device_queries.of_host(conn, host.id)
     if bound := sum(hold.state is HoldState.BOUND for device in stored for hold in device.holds):
         raise Conflict(f"host {host.name} has {bound} bound accelerator requests")
+    if used := [device.facts.address for device in stored if any(hold.one_time for hold in device.holds)]:
+        raise Conflict(f"host {host.name} would lose the one_time_use mark of {', '.join(used)}; clear that first")
     for device in stored:
         facts = replace(device.facts, health=Health.MISSING, reason="its host was deleted")
         device_queries.set_facts(conn, device, facts, adopted=False)
@@ -151,8 +153,10 @@ def mark_deleted(conn: sa.Connection, name: str) -> Row:
 
 
 def delete_if_empty(conn: sa.Connection, host_id: int) -> None:
-    empty = ~sa.exists().where(devices.c.host_id == host_id)
-    conn.execute(hosts.delete().where(c.id == host_id, c.deleted, empty))
+    """The row of a disabled host stays, idle and hidden, so that it is still disabled if it comes back."""
+    gone = (c.id == host_id) & c.deleted & ~sa.exists().where(devices.c.host_id == host_id)
+    conn.execute(hosts.delete().where(gone, c.disabled.is_(None)))
+    conn.execute(hosts.update().where(gone).values(root_name=None, root_uuid=None, verify_at=datetime.max))
 
 
 def due(conn: sa.Connection, limit: int) -> list[int]:

@@ -70,13 +70,13 @@ class Offer:
     def type_name(self) -> str:
         return "pool" if self.pool else "".join(size.name or size.type_id for size in self.sizes)
 
-    def same_kind(self, other: "Offer") -> bool:
-        """Whether a guest of one would get the same thing from the other."""
-        return self._kind() == other._kind()
+    def continues(self, old: "Offer") -> bool:
+        """Whether all that `old` promised still gets the same thing. A pool may gain sizes."""
+        same_class = (self.resource_class, self.handle_type) == (old.resource_class, old.handle_type)
+        return same_class and (self._types() >= old._types() if self.pool else self._types() == old._types())
 
-    def _kind(self) -> object:
-        sizes = {(s.type_id, s.memory_mb, s.millicores) if self.pool else s.type_id for s in self.sizes}
-        return self.resource_class, self.handle_type, sizes
+    def _types(self) -> set[object]:
+        return {(s.type_id, s.memory_mb, s.millicores) if self.pool else s.type_id for s in self.sizes}
 
 
 @dataclass(frozen=True, slots=True)

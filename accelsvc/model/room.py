@@ -111,7 +111,7 @@ def _closed(device: StoredDevice, deployable: Deployable, holds: list[Hold]) -> 
         for hold in holds
         if hold.state is not HoldState.SPENT
     )
-    if earlier or not offer.same_kind(deployable.offer):
+    if earlier or not offer.continues(deployable.offer):
         guests = f" ({earlier} of the earlier type in use)" if earlier else ""
         return f"a change of type waits until the device is empty{guests}"
     return offer.blocked

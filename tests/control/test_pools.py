@@ -56,3 +56,15 @@ def test_a_generic_pool_mixes_sizes_by_memory_and_millicores(rig):
     assert [host.try_boot(share(*cost), allocate=False)[1].status for cost in ((4, 500), (32, 100))] == [409, 409]
     (line,) = rig.admin.get("/v2/capacity")["capacity"]
     assert (line["bound"], line["free_by_size"]) == (3, {"lean": 3, "keen": 0, "wide": 0})
+
+
+def test_a_busy_pool_may_gain_a_size_but_waits_to_lose_one(rig):
+    def with_sizes(sizes):
+        return hardware.pooled(hardware.t4(), Pool(16384, one_size=True), sizes)
+
+    host = rig.host(with_sizes(hardware.T4_SIZES[1:3]))
+    host.boot(share(4096))
+    host.report(with_sizes(hardware.T4_SIZES[1:4]))
+    assert (host.free()[MEMORY], "CUSTOM_ACCEL_SIZE_8192" in host.traits()) == (12288, True)
+    host.report(with_sizes(hardware.T4_SIZES[2:4]))
+    assert (host.free()[MEMORY], "waits until" in host.device()["reason"]) == (0, True)

@@ -270,3 +270,17 @@ def test_a_host_is_deleted_only_without_bound_arqs_and_can_come_back(rig):
     assert rig.placement.children(host.root) == {}
     host.beat()
     assert host.free() == {"VGPU": 8}
+
+
+def test_deleting_a_host_loses_neither_its_drain_nor_a_one_time_mark(rig):
+    host = rig.host(hardware.card(one_time_use=True))
+    host.delete(host.boot(PCI))
+    path = f"/v2/hosts/{host.name}"
+    assert "one_time_use" in rig.admin("DELETE", path).fault
+    rig.admin.ok("POST", f"/v2/devices/{host.device()['uuid']}/clear")
+    rig.admin.ok("POST", f"{path}/disable", {"reason": "sold"})
+    rig.admin.ok("DELETE", path)
+    rig.settle()
+    assert (rig.admin("GET", path).status, rig.placement.children(host.root)) == (404, {})
+    host.beat()
+    assert (host.view()["reason"], host.free()) == ("sold", {"CUSTOM_PCI": 0})

@@ -78,3 +78,11 @@ def test_the_report_of_each_release_is_served(rig, path):
     assert recorded["reply"].items() <= json.loads(msgspec.json.encode(rig.report(report))).items()
     shown = rig.admin.get("/v2/devices")["devices"]
     assert {device["address"]: device["places"]["free"] for device in shown} == recorded["free"]
+
+
+def test_a_place_is_not_clean_while_the_same_report_shows_its_mdev(rig):
+    host = rig.host(hardware.t4())
+    host.delete(host.boot({"resources:VGPU": "1"}))
+    (cleanup,) = host.beat().cleanups
+    host.inventory = Inventory((hardware.with_mdevs(hardware.t4(), cleanup.uuid),), root_names=(host.name,))
+    assert host.beat([cleanup.uuid]).cleanups == host.beat([cleanup.uuid]).cleanups == (cleanup,)

@@ -91,9 +91,16 @@ def test_a_database_restart_is_a_503_and_loses_nothing(cloud, host):
             cloud.api.nova("DELETE", f"{ARQS}?instance={gone}"),
             host.bind(T4, instance, arqs=arqs),
         ):
-            assert (reply.status, reply.fault) == (503, "the database is not answering")
+            assert (reply.status, reply.fault) == (
+                503,
+                "the database that [database] connection names is not answering",
+            )
         host.rules.write_text(host.rules.read_text().replace("  - {driver: fake}\n", ""))
-        eventually(lambda: "the conductor failed: the database is not answering" in host.agent.log)
+        eventually(
+            lambda: (
+                "the conductor failed: the database that [database] connection names is not answering" in host.agent.log
+            )
+        )
     assert cloud.api.admin("GET", "/healthcheck").status == 200
     assert host.bind(T4, instance, arqs=arqs).status == 202
     host.delete(gone)

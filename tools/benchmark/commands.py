@@ -4,6 +4,9 @@ import shutil
 import subprocess
 import time
 
+from accelsvc.agent import devicefile
+from accelsvc.agent.scanning import Scanner
+from accelsvc.drivers import base as drivers
 from tests.cloud import keystone
 from tests.cloud.accelerators import BIN
 from tests.host.trees import Host
@@ -34,6 +37,8 @@ def _manage(bench, run, cards):
     (rules := folder / "devices.yaml").write_text("version: 1\ndevices:\n  - {driver: nvidia, type: A40-4Q}\n")
     scan = ["scan", "--sysfs-root", folder / "sys", "--device-config", rules]
     run(f"scan, {cards} cards of 32 VFs", *manage, *scan, times=3)
+    scanner, parsed = Scanner(drivers.Host("bench", folder / "sys", folder)), devicefile.load(rules)
+    show(f"The agent's own scan of {cards} cards of 32 VFs", ms=median_ms(lambda: scanner.scan(parsed, {})))
     run("audit --without-nova", *manage, "audit", "--without-nova", ok=(0, 1))
     scratch = cloud.site.configure("import.conf", {"database": {"connection": cloud.storage.new_database("imported")}})
     run("db sync", *manage, "--config-file", scratch, "db", "sync")
@@ -91,4 +96,9 @@ def _starts(bench, hosts):
         turn = heard()
         is_up = (lambda turn=turn: heard() > turn) if name.startswith("agent") else synced
         took = timed(start, f"accelsvc-{name}", is_up)
-        show(f"{hosts} hosts: accelsvc-{name.partition('-')[0]}, until its first work is done", ms=round(took))
+        rss = bench.process(f"accelsvc-{name}").memory_info().rss // 2**20
+        show(
+            f"{hosts} hosts: accelsvc-{name.partition('-')[0]}, until its first work is done",
+            ms=round(took),
+            rss_mb=rss,
+        )

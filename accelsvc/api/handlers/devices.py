@@ -119,7 +119,11 @@ def view(call: Call, row: Row, stored: StoredDevice | None) -> Device:
     if call.version >= versions.DEVICE_STATUS:
         device.status = "enabled" if disabled is None else "maintaining"
     if stored:
-        rooms = [room for _, room in capacity.rooms(stored)]
+        parts = capacity.rooms(stored)
+        rooms = [room for _, room in parts]
+        withheld = [room.reason for room in rooms]
+        if len(parts) > 1 and not stored.fault:
+            withheld = [room.reason and f"{part.offer.type_name}: {room.reason}" for part, room in parts]
         device.host, device.driver, device.address = row.host, driver, address
         device.numa_node, device.health, device.places = (
             stored.facts.numa_node,
@@ -129,7 +133,7 @@ def view(call: Call, row: Row, stored: StoredDevice | None) -> Device:
         reasons = [
             "its host is not reporting" if device.health is Health.UNKNOWN else None,
             stored.fault,
-            *((room.reason for room in rooms) if disabled is None else [disabled or "disabled"]),
+            *(withheld if disabled is None else [disabled or "disabled"]),
         ]
         device.reason = "; ".join(dict.fromkeys(filter(None, reasons))) or None
     return device

@@ -118,7 +118,7 @@ def _time(name: str, text: str | None) -> datetime | None:
 
 def _explanation(conn: sa.Connection, call: Call, uuid: str) -> Explanation:
     row = devices.get(conn, uuid, call.up_since)
-    (stored,) = devices.stored(conn, [row])
+    (stored,) = devices.stored(conn, [row], published=True)
     offerings = []
     for part in stored.deployables:
         offer, space = part.offer, room(stored, part)
