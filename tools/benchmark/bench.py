@@ -29,7 +29,9 @@ class Bench:
         self.ours = Side("accelsvc", cloud.site.url("accelerator"), COMPUTES[1])
         self.sides = (Side("cyborg", cloud.site.url("cyborg"), COMPUTES[0]), self.ours)
         self.db, self.placement_db = (
-            sa.create_engine(cloud.storage.database_url(name), isolation_level="AUTOCOMMIT")
+            sa.create_engine(
+                cloud.storage.database_url(name), isolation_level="AUTOCOMMIT", skip_autocommit_rollback=True
+            )
             for name in ("accelsvc", "placement")
         )
         self.bus = Bus(config.load(config.new(), [], [str(cloud.accelsvc.config)]))

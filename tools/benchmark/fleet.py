@@ -36,6 +36,12 @@ def at_full_size(bench, hosts):
     case = f"One life among {hosts * seeding.SERVERS:,} ARQs and {hosts * 8:,} devices (ms)"
     show(case, before=before.median, after=among.median, ratio=f"{among.median / before.median:.2f}")
     agents.kill()
+    # On two cores, the fleet's own work competes with the client. This shows the size of the data alone.
+    conductor = bench.process("accelsvc-conductor-0")
+    conductor.suspend()
+    alone = lone.run(1, bench.seconds, lives.Result())
+    conductor.resume()
+    show("The same, agents and conductor paused (ms)", after=alone.median, ratio=f"{alone.median / before.median:.2f}")
 
     agents = _start_agents(bench, 0)
     restarted, began, during, down = bench.scalar("SELECT UTC_TIMESTAMP(6)"), time.monotonic(), lives.Result(), 0
