@@ -19,7 +19,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=12, help="for which each service is given lives, in each case")
     parser.add_argument("--keep", action="store_true", help="leave the cloud running, to profile it")
     args = parser.parse_args()
-    logging.disable(logging.WARNING)
+    logging.disable()  # the libraries chat, and complain when the cloud is taken down
     cloud = Cloud(Site("bench", 21400))
     with contextlib.ExitStack() as stack:
         cloud.up() if args.keep else stack.enter_context(cloud.running())
