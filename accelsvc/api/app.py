@@ -63,8 +63,7 @@ class Api:
         self.routes: WSGIApplication = dispatch.Application(
             Runtime(conf, db, self._courier, Policy(conf), placement, counts, service_roles)
         )
-        self._store_counts = lambda: counts.hand_over(lambda some: db.transact(figures.add_counts, some))
-        self._counting = Loop("metrics", self._store_counts, 2)
+        self._counting = Loop("metrics", lambda: counts.hand_over(lambda n: db.transact(figures.add_counts, n)), 2)
 
     def start(self) -> None:
         self._courier.start()

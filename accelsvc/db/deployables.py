@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 from uuid import uuid4
 
 import sqlalchemy as sa
@@ -69,7 +68,7 @@ def of(conn: sa.Connection, device_ids: Sequence[int], published: bool) -> dict[
     return found
 
 
-def add(conn: sa.Connection, device_id: int, name: str, offer: Offer, **values: Any) -> int:
+def add(conn: sa.Connection, device_id: int, name: str, offer: Offer) -> int:
     """The caller mirrors the offer into attributes, for many deployables at once."""
     row = {
         "uuid": str(uuid4()),
@@ -80,7 +79,7 @@ def add(conn: sa.Connection, device_id: int, name: str, offer: Offer, **values: 
         "total": max(offer.total, 1),
         "created_at": clock.now(),
     }
-    key = conn.execute(deployables.insert(), row | values).inserted_primary_key
+    key = conn.execute(deployables.insert(), row).inserted_primary_key
     assert key
     return int(key[0])
 

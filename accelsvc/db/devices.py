@@ -123,14 +123,14 @@ def stored(conn: sa.Connection, rows: Sequence[Row], published: bool = False) ->
     ]
 
 
-def add(conn: sa.Connection, host_id: int, host_name: str, facts: Device, **values: Any) -> tuple[int, str]:
+def add(conn: sa.Connection, host_id: int, host_name: str, facts: Device) -> tuple[int, str]:
     # Derived, so that a device has the same UUID however long it was away.
     uuid = str(uuid5(NAMESPACE_URL, "accelsvc:" + "/".join((host_name, *facts.identity))))
     now = clock.now()
-    row = columns(facts) | {"uuid": uuid, "host_id": host_id, "created_at": now, "dirty_since": now} | values
+    row = columns(facts) | {"uuid": uuid, "host_id": host_id, "created_at": now, "dirty_since": now}
     key = conn.execute(devices.insert(), row).inserted_primary_key
     assert key
-    return key[0], str(row["uuid"])
+    return key[0], uuid
 
 
 def set_facts(conn: sa.Connection, device: StoredDevice, facts: Device, **values: Any) -> None:

@@ -61,11 +61,12 @@ def hold_reports(conn: sa.Connection, device_id: int) -> None:
         conn.execute(_UPDATE.values(turn=c.turn + 1), {"host": host_id})  # Galera sees only a row that changes
 
 
-def add(conn: sa.Connection, name: str, root_names: Sequence[str], **values: Any) -> Row:
+def add(conn: sa.Connection, name: str, root_names: Sequence[str]) -> Row:
     """A new host, or the imported one that has this root and whose agent's name was only a guess."""
     imported = conn.scalar(sa.select(c.id).where(c.root_name.in_(root_names), c.last_seen_at.is_(None)))
     now = clock.now()
     row = {
+        "name": name,
         "hostname": root_names[0],
         "root_names": root_names,
         "verify_at": now,
@@ -76,7 +77,7 @@ def add(conn: sa.Connection, name: str, root_names: Sequence[str], **values: Any
         if imported:
             update(conn, imported, name=name)
         else:
-            conn.execute(hosts.insert(), row | {"name": name} | values)
+            conn.execute(hosts.insert(), row)
     except db_error.DBDuplicateEntry:
         raise Stale from None
     return conn.execute(_NAMED, {"name": name}).one()

@@ -33,10 +33,6 @@ class UnsupportedMedia(Error):
     status = 415
 
 
-class Locked(Error):
-    status = 423
-
-
 class Unavailable(Error):
     """The database, the broker or another service did not answer."""
 

@@ -27,9 +27,11 @@ def custom(*parts: str) -> str:
 
 
 def is_trait(name: str) -> bool:
+    if is_custom(name):
+        return True
     import os_traits  # slow to import, and only needed for a standard name
 
-    return is_custom(name) or name in os_traits.get_traits()
+    return name in os_traits.get_traits()
 
 
 def is_resource_class(name: str) -> bool:
