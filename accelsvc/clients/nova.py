@@ -21,16 +21,15 @@ class Nova:
             "POST", "/os-server-external-events", {"events": [event | {"tag": uuid} for uuid in arq_uuids]}
         )
 
-    def sees_every_server(self) -> bool:
+    def require_admin(self) -> None:
         """Without the admin role, Nova answers 404 for the servers of other projects."""
-        adapter = self._service.adapter
-        if not isinstance(adapter.auth, identity.BaseIdentityPlugin):
-            return False
+        auth, session = self._service.adapter.auth, self._service.adapter.session
         try:
-            roles = adapter.auth.get_access(adapter.session).role_names or ()
+            roles = auth.get_access(session).role_names if isinstance(auth, identity.BaseIdentityPlugin) else None
         except exceptions.ClientException as error:
             raise Unavailable(f"Keystone cannot be reached: {error}") from error
-        return "admin" in map(str.lower, roles)
+        if "admin" not in map(str.lower, roles or ()):
+            raise Unavailable("the [nova] user lacks the admin role, so Nova hides servers from it")
 
     def servers_on(self, hypervisor: str) -> set[str]:
         """At most one page of them. Nova takes `node` as a regular expression."""

@@ -35,8 +35,7 @@ class Reaper:
         while suspects:
             binding = suspects[0]
             try:
-                if not self._nova.sees_every_server():
-                    raise Unavailable("the [nova] user lacks the admin role, so Nova hides servers from it")
+                self._nova.require_admin()
                 for binding in suspects:
                     self.judge(binding)
             except Unavailable as error:

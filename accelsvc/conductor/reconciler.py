@@ -23,6 +23,7 @@ LOG = logging.getLogger(__name__)
 # A lease only saves work. If two conductors do overlap, generations and revisions keep the result right.
 LEASE_SECONDS = 10
 LONGEST_PAUSE = 8
+MOST_PASSES = 4  # in a row, for one host
 # A bind waits longer than this for a place to be cleaned, so for this long the place can still be promised.
 # Without it, a boot just after a delete would find its only card reserved.
 CLEANING_GRACE = timedelta(seconds=2)
@@ -32,6 +33,11 @@ LONGEST_NUDGE = timedelta(seconds=60)
 class Reconciler:
     def __init__(self, conf: cfg.ConfigOpts, db: Database, placement: Placement, courier: Courier) -> None:
         self.conf, self.db, self.placement, self.courier = conf, db, placement, courier
+
+    def converge(self, host_id: int) -> None:
+        for _ in range(MOST_PASSES):
+            if not self.reconcile(host_id):
+                return
 
     def reconcile(self, host_id: int) -> bool:
         """Returns whether the host needs another pass at once."""

@@ -21,7 +21,6 @@ LOG = logging.getLogger(__name__)
 WORKERS = 4
 BACKLOG = 24  # hosts; a change waits behind no more verifications than this
 POLL_SECONDS = 1  # what a lost wake-up costs
-MOST_PASSES = 4  # in a row, for one host
 
 
 class Conductor:
@@ -76,9 +75,7 @@ class Conductor:
 
     def _work(self, host_id: int) -> None:
         try:
-            for _ in range(MOST_PASSES):
-                if not self.reconciler.reconcile(host_id):
-                    break
+            self.reconciler.converge(host_id)
         except Unavailable as error:
             LOG.warning("reconciler: %s", error)
         except Exception:

@@ -29,8 +29,7 @@ class Naming:
             twin = by_trait.setdefault(names.size_trait(size.memory_mb, size.millicores), size)
             if twin is not size:
                 raise Misconfigured(
-                    f"pool: {twin.name or twin.type_id} and {size.name or size.type_id} cost the same, "
-                    "so a profile could not choose between them"
+                    f"pool: {twin.label} and {size.label} cost the same, so a profile could not choose between them"
                 )
         return Offer(
             names.SHARE,

@@ -70,8 +70,8 @@ class Tally:
             )
             self._places[key].update(devices=1, bound=space.bound, withheld=space.withheld, free=space.free)
             if offer.pool:
-                self._sizes[key].update({size.name or size.type_id: 0 for size in offer.sizes})
-                self._sizes[key].update({size.name or size.type_id: number for size, number in space.fitting})
+                self._sizes[key].update({size.label: 0 for size in offer.sizes})
+                self._sizes[key].update({size.label: number for size, number in space.fitting})
 
     def lines(self) -> list[Line]:
         return [

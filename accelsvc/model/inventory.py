@@ -39,6 +39,10 @@ class Size:
     millicores: int = 0
     max_count: int = 0  # on an empty device
 
+    @property
+    def label(self) -> str:
+        return self.name or self.type_id
+
 
 @dataclass(frozen=True, slots=True)
 class Pool:
@@ -68,7 +72,7 @@ class Offer:
 
     @property
     def type_name(self) -> str:
-        return "pool" if self.pool else "".join(size.name or size.type_id for size in self.sizes)
+        return "pool" if self.pool else "".join(size.label for size in self.sizes)
 
     def continues(self, old: "Offer") -> bool:
         """Whether all that `old` promised still gets the same thing. A pool may gain sizes."""

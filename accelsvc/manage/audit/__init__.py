@@ -76,8 +76,7 @@ def _nova(conf: cfg.ConfigOpts) -> Nova:
     if not session.is_configured(conf, "nova"):
         raise Unavailable("[nova] auth_type is not set; to do without, give --without-nova")
     nova = Nova(conf)
-    if not nova.sees_every_server():
-        raise Unavailable("the [nova] user lacks the admin role, so Nova hides servers from it")
+    nova.require_admin()
     return nova
 
 

@@ -9,7 +9,6 @@ from accelsvc.clients.placement import Placement
 from accelsvc.common import clock
 from accelsvc.conductor.reaper import Reaper
 from accelsvc.conductor.reconciler import Reconciler
-from accelsvc.conductor.service import MOST_PASSES
 from accelsvc.db import audit as queries
 from accelsvc.db import hosts
 from accelsvc.db.engine import Database
@@ -36,9 +35,7 @@ def mend(conf: cfg.ConfigOpts, db: Database, placement: Placement, nova: Nova | 
     def reconcile(host_id: int) -> None:
         # Without waiting for a conductor's lease or pause: two passes at once do no harm.
         db.run(hosts.update, host_id, verify_at=clock.now(), busy_until=clock.now())
-        for _ in range(MOST_PASSES):
-            if not reconciler.reconcile(host_id):
-                break
+        reconciler.converge(host_id)
 
     for host in db.run(queries.all_hosts):
         if host.name not in names:

@@ -8,6 +8,7 @@ from uuid import NAMESPACE_DNS, uuid3
 
 from accelsvc.db.attributes import TRAIT_KEY
 from accelsvc.db.engine import Row
+from accelsvc.drivers import fake
 from accelsvc.drivers.cards import NVIDIA
 from accelsvc.manage.import_cyborg.report import Report
 from accelsvc.manage.import_cyborg.source import Source, json_object
@@ -159,7 +160,7 @@ def _offer(row: Row, handles: list[Handle], attributes: list[Row], seen: Provide
 def _identify(address: str, part: Part, is_vf: bool) -> Device:
     device, offer = part.device, part.offer
     if address == "fake":
-        return Device("fake", address, "abcd", "abcd", "FPGA", "Fake device", needs_cleaning=False)
+        return fake.DEVICE
     board, vendor_id = json_object(device.std_board_info), _id(device.vendor)
     # Cyborg has only the PF's. One that is unknown is learnt from the host's first report.
     product_id = "" if is_vf or not vendor_id else _id(board.get("product_id") or board.get("device_id"))
