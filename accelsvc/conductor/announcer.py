@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from accelsvc.clients.nova import Nova
 from accelsvc.common import context
-from accelsvc.db import bindings
+from accelsvc.db import bindings, usage
 from accelsvc.db.bindings import News
 from accelsvc.db.engine import Database, Row
 from accelsvc.model.errors import Unavailable
@@ -45,4 +45,4 @@ def _notify(courier: Courier, row: Row) -> None:
     context.resume(row.request_id)
     for news, event in ((News.BOUND, "arq.bind"), (News.RELEASED, "arq.release")):
         if row.untold & news:
-            courier.notify(event, asdict(bindings.usage_of(row)))
+            courier.notify(event, asdict(usage.record(row)))

@@ -11,7 +11,7 @@ from accelsvc.clients.session import Refused
 from accelsvc.common import clock, context
 from accelsvc.conductor.aftermath import Aftermath
 from accelsvc.conductor.tree import Tree
-from accelsvc.db import devices, hosts
+from accelsvc.db import devices, hosts, worklist
 from accelsvc.db.engine import Database, Row
 from accelsvc.model import providers
 from accelsvc.model.errors import Unavailable
@@ -41,7 +41,7 @@ class Reconciler:
 
     def reconcile(self, host_id: int) -> bool:
         """Returns whether the host needs another pass at once."""
-        host = self.db.run(hosts.lease, host_id, LEASE_SECONDS)
+        host = self.db.run(worklist.lease, host_id, LEASE_SECONDS)
         if host is None:
             return False
         work = _Pass(self, host)
@@ -113,7 +113,7 @@ class _Pass:
         pause = min(0.25 * 2 ** min(failures, 10), LONGEST_PAUSE) if failures else 0
         verify_at = self.now if self.failed else self.after.verify_at
         outcome = {"problems": problems, "synced": not self.failed, "failures": failures}
-        self.db.run(hosts.end_lease, host, verify_at, busy_until=clock.after(pause), **outcome)
+        self.db.run(worklist.end_lease, host, verify_at, busy_until=clock.after(pause), **outcome)
 
     def _claim(self, tree: Tree | None) -> tuple[Tree | None, str | None]:
         """The tree if it is this host's to write, or else why no device of the host may be bound."""

@@ -12,7 +12,7 @@ from accelsvc.common.service import Loop
 from accelsvc.conductor import announcer, reaper, retirement
 from accelsvc.conductor.intake import Intake
 from accelsvc.conductor.reconciler import Reconciler
-from accelsvc.db import hosts
+from accelsvc.db import worklist
 from accelsvc.db.engine import Database
 from accelsvc.model.errors import Unavailable
 from accelsvc.rpc.courier import Bell, Courier
@@ -65,7 +65,7 @@ class Conductor:
         self._agents.wake_agent(host)
 
     def _dispatch(self) -> None:
-        due = self._db.run(hosts.due, BACKLOG)
+        due = self._db.run(worklist.due, BACKLOG)
         with self._lock:
             fresh = [host for host in due if host not in self._queued][: BACKLOG - len(self._queued)]
             self._queued.update(fresh)

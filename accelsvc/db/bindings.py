@@ -1,22 +1,20 @@
-"""The life of a bind after it is made: holding a place, clean-up, news, and the record of use.
+"""The life of a bind after it is made: holding a place, clean-up, news, and the reaper's suspects.
 
 Whoever changes a binding's state has locked its device.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Collection, Sequence
 from enum import IntFlag
 from typing import Any
 
 import sqlalchemy as sa
 
 from accelsvc.common import clock, context
-from accelsvc.db import paging
 from accelsvc.db.engine import Row, chunks
 from accelsvc.db.tables import bindings, devices
 from accelsvc.model.inventory import Cleanup
-from accelsvc.model.records import Hold, HoldState, Usage
+from accelsvc.model.records import Hold, HoldState
 
 REMEMBER_SECONDS = 86400  # for which a released mdev that shows up is still ours to remove
 
@@ -149,28 +147,3 @@ def suspects(conn: sa.Connection, limit: int) -> Sequence[Row]:
     """Bindings with no allocation, about which it is time to ask Nova."""
     due = bindings.select().where(c.check_at <= clock.now(), c.state == HoldState.BOUND.value)
     return conn.execute(due.order_by(c.check_at).limit(limit)).all()
-
-
-def usage(
-    conn: sa.Connection,
-    start: datetime | None,
-    end: datetime | None,
-    filters: Mapping[str, object],
-    page: paging.Page,
-) -> Sequence[Row]:
-    select = paging.matching(bindings.select(), dict(c.items()), filters)
-    if start:
-        select = select.where(c.released_at.is_(None) | (c.released_at > start))
-    if end:
-        select = select.where(c.bound_at < end)
-    return paging.fetch(conn, select, page, c.uuid)
-
-
-def usage_of(row: Row) -> Usage:
-    return Usage(
-        *(row.uuid, row.arq_uuid, row.instance_uuid, row.project_id, row.profile_name, row.hostname),
-        *(row.device_uuid, row.rp_uuid, row.place, row.resource_class, row.type_id, row.memory_mb),
-        bound_at=clock.text(row.bound_at),
-        released_at=row.released_at and clock.text(row.released_at),
-        seconds=round(((row.released_at or clock.now()) - row.bound_at).total_seconds(), 3),
-    )

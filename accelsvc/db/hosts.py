@@ -1,4 +1,4 @@
-"""Hosts: what their agents last said, and the reconciler's work list."""
+"""Hosts: what their agents last said, and what operators ask of them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,26 +23,6 @@ _AGENT = sa.select(c.id, c.machine, c.turn, c.digest, c.last_seen_at).where(c.na
 _ONE = c.id == sa.bindparam("host")
 _GET, _UPDATE = hosts.select().where(_ONE), hosts.update().where(_ONE)
 _TAKE_TURN = _UPDATE.where(c.turn == sa.bindparam("last_turn"))
-_IDLE = c.busy_until <= sa.bindparam("now")
-_LEASE = _UPDATE.where(_IDLE)
-_CHANGED = (
-    sa.select(devices.c.host_id)
-    .join_from(devices, hosts)
-    .where(devices.c.dirty_since.is_not(None), _IDLE)
-    .order_by(devices.c.dirty_since)
-    .limit(sa.bindparam("limit", type_=sa.Integer))
-)
-_TO_VERIFY = (
-    sa.select(c.id)
-    .where(c.verify_at <= sa.bindparam("now"), _IDLE)
-    .order_by(c.verify_at)
-    .limit(sa.bindparam("limit", type_=sa.Integer))
-)
-_NEXT = sa.bindparam("next", type_=c.verify_at.type)
-_FINISH = _UPDATE.values(
-    # If a request or another conductor has set a time meanwhile, the earlier of the two stands.
-    verify_at=sa.case(((c.verify_at == sa.bindparam("was")) | (c.verify_at > _NEXT), _NEXT), else_=c.verify_at)
-)
 
 
 def agent(conn: sa.Connection, name: str) -> Row | None:
@@ -158,23 +138,6 @@ def delete_if_empty(conn: sa.Connection, host_id: int) -> None:
     gone = (c.id == host_id) & c.deleted & ~sa.exists().where(devices.c.host_id == host_id)
     conn.execute(hosts.delete().where(gone, c.disabled.is_(None)))
     conn.execute(hosts.update().where(gone).values(root_name=None, root_uuid=None, verify_at=datetime.max))
-
-
-def due(conn: sa.Connection, limit: int) -> list[int]:
-    """Hosts to reconcile: first those that changed, then those whose verification is due."""
-    values = {"now": clock.now(), "limit": limit}
-    changed = conn.scalars(_CHANGED, values | {"limit": 8 * limit}).all()
-    return list(dict.fromkeys([*changed, *conn.scalars(_TO_VERIFY, values)]))[:limit]
-
-
-def lease(conn: sa.Connection, host_id: int, seconds: float) -> Row | None:
-    """Keep other conductors off this host for a while."""
-    taken = conn.execute(_LEASE, {"host": host_id, "now": clock.now(), "busy_until": clock.after(seconds)}).rowcount
-    return by_id(conn, host_id) if taken else None
-
-
-def end_lease(conn: sa.Connection, /, host: Row, verify_at: datetime, **values: Any) -> None:
-    conn.execute(_FINISH, {"host": host.id, "was": host.verify_at, "next": verify_at} | values)
 
 
 def claim_root(conn: sa.Connection, host_id: int, name: str, uuid: str) -> str | None:

@@ -17,7 +17,7 @@ from accelsvc.api.handlers import bind
 from accelsvc.clients.placement import Placement
 from accelsvc.common import clock
 from accelsvc.conductor.reconciler import Reconciler
-from accelsvc.db import hosts
+from accelsvc.db import worklist
 from accelsvc.model import names
 from accelsvc.model.inventory import Device, Occupant
 from accelsvc.rpc import wire
@@ -323,7 +323,7 @@ class Histories(RuleBasedStateMachine):
         rig, placement = self.rig, Placement(self.rig.conf)
         placement._request = Interrupted(placement._request, tick).__getattr__("__call__")
         self.time.skip(11)  # past the lease of one that crashed
-        for host_id in rig.db.run(hosts.due, 1):
+        for host_id in rig.db.run(worklist.due, 1):
             Reconciler(rig.conf, Interrupted(rig.db, tick), placement, rig.courier).reconcile(host_id)
 
     @initialize(events=BURSTS)

@@ -16,7 +16,7 @@ from accelsvc.common import clock, config
 from accelsvc.conductor import announcer, reaper
 from accelsvc.conductor.intake import Intake
 from accelsvc.conductor.reconciler import Reconciler
-from accelsvc.db import hosts, tables
+from accelsvc.db import tables, worklist
 from accelsvc.db.engine import Database
 from accelsvc.model import profiles
 from accelsvc.model.inventory import Inventory
@@ -96,7 +96,7 @@ class Rig:
     def settle(self):
         """Let the conductor do what is due."""
         self.sql(tables.hosts.update().values(busy_until=clock.now()))
-        for host_id in self.db.run(hosts.due, 1000):
+        for host_id in self.db.run(worklist.due, 1000):
             assert any(not self.reconciler.reconcile(host_id) for _ in range(6)), "the reconciler does not come to rest"
 
     def verify(self):

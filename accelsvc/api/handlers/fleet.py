@@ -14,6 +14,7 @@ from accelsvc.api.handlers import devices as device_views
 from accelsvc.api.handlers import hosts as host_views
 from accelsvc.common import metrics
 from accelsvc.db import bindings, devices, figures
+from accelsvc.db import usage as usage_queries
 from accelsvc.model import capacity as tallies
 from accelsvc.model.capacity import Places
 from accelsvc.model.errors import Invalid, NotFound
@@ -95,8 +96,8 @@ def usage(call: Call, query: UsageQuery) -> Usages:
         "instance_uuid": query.instance and str(query.instance),
         "hostname": query.hostname,
     }
-    rows = call.db.run(bindings.usage, start, end, filters, query.page)
-    return Usages(list(map(bindings.usage_of, rows)), query.next_links(call, "usage", [row.uuid for row in rows]))
+    rows = call.db.run(usage_queries.listing, start, end, filters, query.page)
+    return Usages(list(map(usage_queries.record, rows)), query.next_links(call, "usage", [row.uuid for row in rows]))
 
 
 def scrape(call: Call) -> webob.Response:
