@@ -59,8 +59,9 @@ class Call:
         if not self.has_service_token:
             raise Forbidden(f"{what} requires a service token: set send_service_user_token in Nova's [service_user]")
 
-    def common(self, collection: str, uuid: str, created_at: datetime, updated_at: datetime | None) -> dict[str, Any]:
-        """The fields of a `fields.Resource`."""
+    def resource_fields(
+        self, collection: str, uuid: str, created_at: datetime, updated_at: datetime | None
+    ) -> dict[str, Any]:
         return {
             "uuid": uuid,
             "created_at": clock.text(created_at),

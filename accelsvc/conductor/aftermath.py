@@ -90,9 +90,9 @@ class Aftermath:
 
     def _is_forgotten(self, device: StoredDevice, deployable: Deployable, busy: set[str]) -> bool:
         allocated = self.actual.get(deployable.rp_uuid, Provider()).allocations
-        if device.offers(deployable) or allocated or deployable.rp_uuid in busy:
+        if device.still_offers(deployable) or allocated or deployable.rp_uuid in busy:
             self.note(deployable, idle_since=None)
-            if not device.offers(deployable) and deployable.rp_uuid not in busy:
+            if not device.still_offers(deployable) and deployable.rp_uuid not in busy:
                 self.verify_by(clock.now() + RECHECK)
             return False
         idle_since = deployable.idle_since or clock.now()

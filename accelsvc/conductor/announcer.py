@@ -17,7 +17,7 @@ BATCH = 500
 
 
 def announce(db: Database, nova: Nova | None, courier: Courier) -> None:
-    while ids := db.run(bindings.has_news, BATCH):
+    while ids := db.run(bindings.ids_with_news, BATCH):
         still_bound = defaultdict(list)
         for row in db.transact(bindings.take_news, ids):
             _notify(courier, row)

@@ -54,7 +54,7 @@ class Reconciler:
             work.fail("the conductor failed on this host; its log has the cause")
         work.finish()
         context.resume(None)
-        return work.after.again and not work.failed
+        return work.aftermath.again and not work.failed
 
 
 class _Pass:
@@ -65,7 +65,7 @@ class _Pass:
         self.host, self.now, options = host, clock.now(), reconciler.conf.conductor
         self.is_up = bool(host.last_seen_at and host.last_seen_at > clock.after(-options.host_down_after))
         self.verifying = host.verify_at <= self.now
-        self.after = Aftermath(
+        self.aftermath = Aftermath(
             verify_at=clock.after(options.verify_interval) if self.verifying else host.verify_at,
             forget_after=timedelta(seconds=0 if host.deleted else options.forget_after),
             forget_everything=host.deleted,
@@ -95,7 +95,7 @@ class _Pass:
         context.resume(next((device.request_id for device in chosen if device.dirty), None))
         if tree:
             self._publish(tree, chosen)
-        self.after.settle(self.db, self.placement, stored, chosen)
+        self.aftermath.settle(self.db, self.placement, stored, chosen)
         self._nudge_agent(chosen)
         if self.host.deleted:
             self.db.run(hosts.delete_if_empty, self.host.id)
@@ -111,7 +111,7 @@ class _Pass:
             )
         failures = host.failures + 1 if self.failed else 0
         pause = min(0.25 * 2 ** min(failures, 10), LONGEST_PAUSE) if failures else 0
-        verify_at = self.now if self.failed else self.after.verify_at
+        verify_at = self.now if self.failed else self.aftermath.verify_at
         outcome = {"problems": problems, "synced": not self.failed, "failures": failures}
         self.db.run(worklist.end_lease, host, verify_at, busy_until=clock.after(pause), **outcome)
 
@@ -136,7 +136,7 @@ class _Pass:
         if reason == device.blocked:
             return device
         self.db.transact(devices.touch, device.id, blocked=reason)
-        self.after.again = True
+        self.aftermath.again = True
         return replace(device, blocked=reason, dirty=True)
 
     def _needs_work(self, device: StoredDevice, tree: Tree | None) -> bool:
@@ -162,7 +162,7 @@ class _Pass:
             if isinstance(result, Refused):
                 self._refused(owners[uuid], result)
             else:
-                self.after.actual[uuid] = result
+                self.aftermath.actual[uuid] = result
 
     def _publish_traits(self, tree: Tree, device: StoredDevice, deployable: Deployable) -> Provider:
         uuid, name = deployable.rp_uuid, providers.name(tree.root.name, device, deployable)
@@ -176,19 +176,19 @@ class _Pass:
         try:
             if wanted != actual.traits:
                 actual = self.placement.set_traits(uuid, actual, wanted)
-            self.after.note(deployable, name=name, published_traits=own)
+            self.aftermath.note(deployable, name=name, published_traits=own)
         except Refused as error:
             # A trait that Placement will not take must not keep a disabled device on offer.
             if is_race(error) or not actual.inventories or not actual.traits.issuperset(deployable.offer.traits):
                 raise
             self._refused(device, error)
-        self.after.actual[uuid] = actual
+        self.aftermath.actual[uuid] = actual
         return actual
 
     def _refused(self, device: StoredDevice, error: Refused) -> None:
-        self.after.unfinished.add(device.id)
+        self.aftermath.unfinished.add(device.id)
         if is_race(error):
-            self.after.again = True
+            self.aftermath.again = True
         else:
             self.fail(f"device {device.facts.address}: {error}")
 
@@ -205,7 +205,9 @@ class _Pass:
         if not ages or not self.is_up:
             return
         for age in ages:
-            self.after.verify_by(self.now + (CLEANING_GRACE - age if age < CLEANING_GRACE else min(age, LONGEST_NUDGE)))
+            self.aftermath.verify_by(
+                self.now + (CLEANING_GRACE - age if age < CLEANING_GRACE else min(age, LONGEST_NUDGE))
+            )
         if max(ages) >= CLEANING_GRACE:
             self.courier.wake(conductor=False, agents=[self.host.name])
 

@@ -116,7 +116,7 @@ def _is_new(uuid: str, arq: Row | None, wish: Wish, only_project: str | None) ->
 
 def _lock(conn: sa.Connection, providers: Sequence[str]) -> tuple[dict[str, Row], dict[int, StoredDevice]]:
     for provider in providers:
-        conn.execute(_LOCK, device_queries.touching() | {"provider": provider})
+        conn.execute(_LOCK, device_queries.touch_parameters() | {"provider": provider})
     targets = {row.rp_uuid: row for row in conn.execute(_PROVIDERS, {"providers": providers})}
     holds = binding_queries.holds(conn, list({row.id for row in targets.values()}))
     return targets, {

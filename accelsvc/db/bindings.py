@@ -120,7 +120,7 @@ def last_project(conn: sa.Connection, instance_uuid: str) -> str | None:
     return project
 
 
-def has_news(conn: sa.Connection, limit: int) -> Sequence[int]:
+def ids_with_news(conn: sa.Connection, limit: int) -> Sequence[int]:
     return conn.scalars(sa.select(c.id).where(c.untold > 0).limit(limit)).all()
 
 

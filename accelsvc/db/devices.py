@@ -52,7 +52,7 @@ _KEYS = {
 }
 
 
-def touching() -> dict[str, object]:
+def touch_parameters() -> dict[str, object]:
     return {"now": clock.now(), "request": context.request_id()}
 
 
@@ -61,7 +61,7 @@ def touch(conn: sa.Connection, /, device_id: int, **values: Any) -> None:
 
     It is a write, not SELECT FOR UPDATE, because Galera finds conflicts only between written rows.
     """
-    conn.execute(_TOUCH_ONE, touching() | values | {"device": device_id})
+    conn.execute(_TOUCH_ONE, touch_parameters() | values | {"device": device_id})
 
 
 def touch_host(conn: sa.Connection, host_id: int) -> None:
@@ -149,7 +149,7 @@ def set_disabled(conn: sa.Connection, uuid: str, reason: str | None) -> Row:
 def lock_unchanged(conn: sa.Connection, device: StoredDevice) -> bool:
     """Lock the device, if it is still as it was read."""
     unchanged = _TOUCH_ONE.where(c.revision == device.revision)
-    return bool(conn.execute(unchanged, touching() | {"device": device.id}).rowcount)
+    return bool(conn.execute(unchanged, touch_parameters() | {"device": device.id}).rowcount)
 
 
 def mark_synced(conn: sa.Connection, synced: Collection[StoredDevice]) -> None:

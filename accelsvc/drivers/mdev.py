@@ -18,7 +18,7 @@ class MdevDriver(Driver):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._counter = parents.Counter()
+        self._plain_parents = parents.Describer()
 
     @classmethod
     def check(cls, rule: Rule) -> None:
@@ -55,7 +55,7 @@ class MdevDriver(Driver):
         )
         naming = mediated.Naming("CUSTOM_MDEV", card_trait, lambda kind: (names.custom("MDEV", kind.id),))
         if found[0].name == address and not _states_limits(found[0]):
-            return self._counter.describe(device, found[0], rule, naming)
+            return self._plain_parents.describe(device, found[0], rule, naming)
         device = vgpu.Card(device, found, naming).describe(rule)
         # Every VF counts against the card, but the rule may have picked only some of them.
         chosen = {candidate.address for candidate in selected}

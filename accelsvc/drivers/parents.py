@@ -11,7 +11,7 @@ from accelsvc.model.inventory import Device, Occupant, Pool, Size
 from accelsvc.model.rules import Cost, PoolRule, Rule
 
 
-class Counter:
+class Describer:
     def __init__(self) -> None:
         # By parent: the split that was last seen to fit, and the mdevs that were there besides.
         self._proven: dict[str, object] = {}

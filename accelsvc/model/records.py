@@ -109,7 +109,7 @@ class StoredDevice:
     deployables: tuple[Deployable, ...] = ()
     holds: tuple[Hold, ...] = ()
 
-    def offers(self, deployable: Deployable) -> bool:
+    def still_offers(self, deployable: Deployable) -> bool:
         """Whether the provider still stands for something."""
         return self.facts.is_present and self.facts.offer(deployable.offer.key) is not None
 

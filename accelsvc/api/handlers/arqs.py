@@ -76,7 +76,7 @@ def create(call: Call, body: NewArqs) -> Arqs:
                 device_profile_name=name,
                 device_profile_group_id=row["group_id"],
                 project_id=row["project_id"],
-                **call.common(PATH, row["uuid"], row["created_at"], None),
+                **call.resource_fields(PATH, row["uuid"], row["created_at"], None),
             )
             for row in call.db.transact(arqs.create, profile, call.caller.project_id)
         ]
@@ -122,7 +122,7 @@ def delete_chosen(call: Call, query: ArqChoice) -> None:
     """Delete the ARQs of an instance, or those listed. Those that exist are deleted even if the answer is 404."""
     if query.instance and query.arqs is None:
         call.require_service_token("deleting the accelerator requests of an instance")
-        see_through(call, call.db.transact(arqs.release_instance, str(query.instance)))
+        start_cleaning(call, call.db.transact(arqs.release_instance, str(query.instance)))
     elif query.arqs and not query.instance:
         _delete_each(call, query.arqs.split(","))
     else:
@@ -136,7 +136,7 @@ def release(call: Call, uuid: str, body: Reason = NO_REASON) -> None:
     def work(conn: sa.Connection) -> Released:
         return arqs.release(conn, reachable(call, conn, [uuid], all_needed=True))
 
-    see_through(call, call.db.transact(work))
+    start_cleaning(call, call.db.transact(work))
     LOG.warning("ARQ %s was released by %s: %s", uuid, call.who, body.reason or "no reason given")
 
 
@@ -147,7 +147,7 @@ def reachable(call: Call, conn: sa.Connection, uuids: list[str], all_needed: boo
     return rows
 
 
-def see_through(call: Call, released: Released) -> None:
+def start_cleaning(call: Call, released: Released) -> None:
     # A place that needs no cleaning is free already, and Placement shows it once Nova drops the allocation.
     if released.hosts_to_clean:
         call.courier.wake(agents=released.hosts_to_clean)
@@ -163,7 +163,7 @@ def _delete_each(call: Call, given: list[str]) -> None:
         return arqs.release(conn, rows)
 
     released = call.db.transact(work)
-    see_through(call, released)
+    start_cleaning(call, released)
     for uuid in uuids:
         if uuid not in released.uuids:
             raise NotFound(f"accelerator request {uuid[:60]} was not found")
@@ -198,5 +198,5 @@ def _view(call: Call, row: Row) -> Arq:
         attach_handle_type=kind if served else "",
         attach_handle_uuid=handle if served else None,
         attach_handle_info=info if served else {},
-        **call.common(PATH, uuid, created, updated),
+        **call.resource_fields(PATH, uuid, created, updated),
     )

@@ -102,5 +102,5 @@ def _deployable_id(conn: sa.Connection, given: int | str) -> int:
 def _view(call: Call, row: Row) -> Attribute:
     _, uuid, deployable_id, key, value, _, created, updated = row
     return Attribute(
-        deployable_id=deployable_id, key=key, value=value, **call.common("attributes", uuid, created, updated)
+        deployable_id=deployable_id, key=key, value=value, **call.resource_fields("attributes", uuid, created, updated)
     )

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from accelsvc.api import versions
 from accelsvc.api.call import Call
 from accelsvc.api.fields import Line, uuid_in_path
-from accelsvc.api.handlers.arqs import reachable, see_through
+from accelsvc.api.handlers.arqs import reachable, start_cleaning
 from accelsvc.db import arqs, binder
 from accelsvc.db.binder import Wish
 from accelsvc.model.errors import Error, Forbidden, Invalid, NoPlace, StillCleaning
@@ -45,7 +45,7 @@ def patch(call: Call, body: Patch) -> None:
     def unbind(conn: sa.Connection) -> arqs.Released:
         return arqs.release(conn, reachable(call, conn, list(values), all_needed=True), unbind=True)
 
-    see_through(call, call.db.transact(unbind))
+    start_cleaning(call, call.db.transact(unbind))
 
 
 def patch_one(call: Call, uuid: str, body: Patch) -> None:
@@ -109,7 +109,7 @@ def _bind(call: Call, wishes: dict[str, Wish], deadline: float) -> None:
         if outcome.leftovers:
             # Nova leaves them when it reschedules, and would attach them too. They go even if this bind fails.
             for instance in {wish.instance_uuid for wish in wishes.values()}:
-                see_through(call, call.db.transact(arqs.release_instance, instance, keep=wishes.keys()))
+                start_cleaning(call, call.db.transact(arqs.release_instance, instance, keep=wishes.keys()))
         elif outcome.refusal is None:
             if outcome.urgent:
                 call.courier.wake()

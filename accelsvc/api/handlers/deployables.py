@@ -90,7 +90,7 @@ def _views(conn: sa.Connection, call: Call, filters: Mapping[str, object], page:
             rp_uuid=rp_uuid,
             driver_name=driver,
             attributes_list=msgspec.json.encode([{key: value} for key, value in pairs[row_id].items()]).decode(),
-            **call.common("deployables", uuid, created, updated),
+            **call.resource_fields("deployables", uuid, created, updated),
         )
         view.links.append({"href": f"{call.base_url}/deployables/{uuid}", "rel": "bookmark"})
         views.append(view)

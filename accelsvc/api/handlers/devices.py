@@ -114,7 +114,7 @@ def view(call: Call, row: Row, stored: StoredDevice | None) -> Device:
         hostname=hostname,
         std_board_info=msgspec.json.encode({"address": address, "product_id": product}).decode(),
         vendor_board_info=msgspec.json.encode({"driver": driver}).decode(),
-        **call.common("devices", uuid, created, updated),
+        **call.resource_fields("devices", uuid, created, updated),
     )
     if call.version >= versions.DEVICE_STATUS:
         device.status = "enabled" if disabled is None else "maintaining"

@@ -100,5 +100,5 @@ def _find(call: Call, profile: str) -> Row:
 
 def _view(call: Call, row: Row, as_stored: bool = False) -> Profile:
     groups = row.groups if as_stored or not call.has_service_token else list(map(rules.for_scheduling, row.groups))
-    common = call.common("device_profiles", row.uuid, row.created_at, row.updated_at)
-    return Profile(name=row.name, description=row.description, groups=groups, **common)
+    resource = call.resource_fields("device_profiles", row.uuid, row.created_at, row.updated_at)
+    return Profile(name=row.name, description=row.description, groups=groups, **resource)

@@ -57,7 +57,7 @@ def compare(host: str, tree: Tree, stored: list[StoredDevice]) -> Published:
 def supplies(stored: list[StoredDevice], actual: Mapping[str, tuple[Deployable, Provider]]) -> frozenset[Supply]:
     found = set()
     for device in stored:
-        for deployable in filter(device.offers, device.deployables):
+        for deployable in filter(device.still_offers, device.deployables):
             _, provider = actual.get(deployable.rp_uuid, (deployable, Provider()))
             stocks = providers.inventories(device, deployable, Provider())
             totals = frozenset((name, stock.total) for name, stock in stocks.items())
