@@ -22,14 +22,8 @@ class Route:
         since: int = versions.MIN,
     ) -> None:
         """A route without a policy rule needs no token."""
-        self.method, self.path, self.handler, self.rule, self.status, self.since = (
-            method,
-            path,
-            handler,
-            rule,
-            status,
-            since,
-        )
+        self.method, self.path, self.handler = method, path, handler
+        self.rule, self.status, self.since = rule, status, since
         self.shape, placeholders = split(path)
         self.names = [name.strip("{}") for name in placeholders]
         hints = get_type_hints(handler, include_extras=True)

@@ -21,13 +21,8 @@ UNSURE_SECONDS = 30
 
 class Reaper:
     def __init__(self, conf: cfg.ConfigOpts, db: Database, placement: Placement, nova: Nova, courier: Courier) -> None:
-        self._options, self._db, self._placement, self._nova, self._courier = (
-            conf.conductor,
-            db,
-            placement,
-            nova,
-            courier,
-        )
+        self._options, self._db, self._courier = conf.conductor, db, courier
+        self._placement, self._nova = placement, nova
 
     def reap(self) -> None:
         """The reconciler has marked the bindings that have no allocation."""

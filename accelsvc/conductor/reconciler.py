@@ -169,10 +169,8 @@ class _Pass:
         actual = tree.read(deployable)
         actual = tree.ensure(uuid, name) or actual
         assert actual
-        own, wanted = (
-            providers.own_traits(device, deployable, actual),
-            providers.traits(device, deployable, actual),
-        )
+        own = providers.own_traits(device, deployable, actual)
+        wanted = providers.traits(device, deployable, actual)
         try:
             if wanted != actual.traits:
                 actual = self.placement.set_traits(uuid, actual, wanted)

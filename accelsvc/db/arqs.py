@@ -25,24 +25,20 @@ c = arqs.c
 _WITH_BINDING = arqs.outerjoin(bindings, bindings.c.uuid == c.binding_uuid).outerjoin(
     devices, devices.c.id == bindings.c.device_id
 )
-_SHOWN = sa.select(
-    *(c.uuid, c.state, profiles.c.name.label("profile_name"), c.group_id, c.project_id, c.instance_uuid),
-    *(
-        bindings.c.hostname,
-        bindings.c.rp_uuid,
-        c.binding_uuid,
-        bindings.c.handle_type,
-        bindings.c.handle_info,
-    ),
-    *(devices.c.replaced, c.created_at, c.updated_at),
-).select_from(_WITH_BINDING.outerjoin(profiles))
+_SHOWN = (
+    sa.select(c.uuid, c.state, profiles.c.name.label("profile_name"), c.group_id, c.project_id, c.instance_uuid)
+    .add_columns(bindings.c.hostname, bindings.c.rp_uuid, c.binding_uuid, bindings.c.handle_type)
+    .add_columns(bindings.c.handle_info, devices.c.replaced, c.created_at, c.updated_at)
+    .select_from(_WITH_BINDING.outerjoin(profiles))
+)
 _OF_INSTANCE = c.instance_uuid == sa.bindparam("instance")
 _CHOSEN = c.uuid.in_(sa.bindparam("uuids", expanding=True))
 _SHOWN_OF_INSTANCE = _SHOWN.where(_OF_INSTANCE).order_by(c.id)
-_HELD = sa.select(
-    *(c.uuid, c.project_id, c.binding_uuid, bindings.c.device_id, bindings.c.needs_cleaning),
-    hosts.c.name.label("host"),
-).select_from(_WITH_BINDING.outerjoin(hosts))
+_HELD = (
+    sa.select(c.uuid, c.project_id, c.binding_uuid, bindings.c.device_id, bindings.c.needs_cleaning)
+    .add_columns(hosts.c.name.label("host"))
+    .select_from(_WITH_BINDING.outerjoin(hosts))
+)
 _HELD_OF_INSTANCE, _HELD_CHOSEN = _HELD.where(_OF_INSTANCE), _HELD.where(_CHOSEN)
 # Matches an ARQ only if nobody has bound it anew since it was read.
 _AS_READ = _CHOSEN & (c.binding_uuid.is_(None) | c.binding_uuid.in_(sa.bindparam("held", expanding=True)))
@@ -102,10 +98,8 @@ def release_binding(conn: sa.Connection, binding: Row) -> Released:
 def release(conn: sa.Connection, rows: Sequence[Row], unbind: bool = False) -> Released:
     """Give up the places of these ARQs, and delete or unbind them. `rows` were read in this transaction."""
     bound = [row for row in rows if row.binding_uuid]
-    uuids, binding_uuids = (
-        [row.uuid for row in (bound if unbind else rows)],
-        [row.binding_uuid for row in bound],
-    )
+    uuids = [row.uuid for row in (bound if unbind else rows)]
+    binding_uuids = [row.binding_uuid for row in bound]
     for device_id in sorted({row.device_id for row in bound}):
         device_queries.touch(conn, device_id)
     if bound:

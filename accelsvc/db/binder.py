@@ -144,16 +144,18 @@ def _deployable(target: Row) -> Deployable:
 def _hold(device: StoredDevice, target: Row, wish: Wish, seat: room.Seat) -> Hold:
     offer, size = target.offer, seat.size
     return Hold(
-        *(
-            str(uuid4()),
-            HoldState.BOUND,
-            offer.key,
-            seat.place.key,
-            seat.slot,
-            wish.instance_uuid,
-            wish.rp_uuid,
-        ),
-        *(offer.resource_class, offer.handle_type, size.type_id, size.memory_mb, size.millicores),
+        uuid=str(uuid4()),
+        state=HoldState.BOUND,
+        offer_key=offer.key,
+        place=seat.place.key,
+        slot=seat.slot,
+        instance_uuid=wish.instance_uuid,
+        rp_uuid=wish.rp_uuid,
+        resource_class=offer.resource_class,
+        handle_type=offer.handle_type,
+        type_id=size.type_id,
+        memory_mb=size.memory_mb,
+        millicores=size.millicores,
         one_time=device.facts.one_time_use,
     )
 

@@ -27,20 +27,12 @@ class News(IntFlag):
 c = bindings.c
 _HOLDING = c.slot.is_not(None)
 _CHOSEN = c.uuid.in_(sa.bindparam("uuids", expanding=True))
-_HOLDS = sa.select(
-    *(
-        c.device_id,
-        c.uuid,
-        c.state,
-        c.offer_key,
-        c.place,
-        c.slot,
-        c.instance_uuid,
-        c.rp_uuid,
-        c.resource_class,
-    ),
-    *(c.handle_type, c.type_id, c.memory_mb, c.millicores, c.one_time, c.released_at, c.check_at),
-).where(c.device_id.in_(sa.bindparam("ids", expanding=True)), _HOLDING)
+# After the device, in the order of `Hold`'s fields.
+_HOLDS = (
+    sa.select(c.device_id, c.uuid, c.state, c.offer_key, c.place, c.slot, c.instance_uuid, c.rp_uuid, c.resource_class)
+    .add_columns(c.handle_type, c.type_id, c.memory_mb, c.millicores, c.one_time, c.released_at, c.check_at)
+    .where(c.device_id.in_(sa.bindparam("ids", expanding=True)), _HOLDING)
+)
 _CLEANUPS = (
     sa.select(c.uuid, c.driver, devices.c.address, c.place, c.handle_type, c.type_id, c.handle_info)
     .join_from(devices, bindings, c.device_id == devices.c.id)

@@ -36,10 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(conf: cfg.ConfigOpts, args: argparse.Namespace) -> int:
     """Returns 1 if the agent would report a problem."""
-    root, path = (
-        Path(args.sysfs_root or conf.agent.sysfs_root),
-        args.device_config or conf.agent.device_config,
-    )
+    root = Path(args.sysfs_root or conf.agent.sysfs_root)
+    path = args.device_config or conf.agent.device_config
     if not root.is_dir():
         raise ConfigError(f"{root}: not a directory, so not a sysfs root")
     host = Host(args.as_host or conf.host, root, Path(conf.agent.state_dir))

@@ -77,12 +77,12 @@ class Tally:
         return [
             Line(
                 *key,
-                n["devices"],
-                n.total() - n["devices"],
-                n["bound"],
-                n["withheld"],
-                n["free"],
-                dict(self._sizes[key]),
+                devices=n["devices"],
+                total=n["bound"] + n["withheld"] + n["free"],
+                bound=n["bound"],
+                withheld=n["withheld"],
+                free=n["free"],
+                free_by_size=dict(self._sizes[key]),
             )
             for key, n in sorted(self._places.items())
         ]

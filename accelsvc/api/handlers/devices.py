@@ -125,11 +125,8 @@ def view(call: Call, row: Row, stored: StoredDevice | None) -> Device:
         if len(parts) > 1 and not stored.fault:
             withheld = [room.reason and f"{part.offer.type_name}: {room.reason}" for part, room in parts]
         device.host, device.driver, device.address = row.host, driver, address
-        device.numa_node, device.health, device.places = (
-            stored.facts.numa_node,
-            Health(row.health),
-            Places.of(*rooms),
-        )
+        device.numa_node, device.health = stored.facts.numa_node, Health(row.health)
+        device.places = Places.of(*rooms)
         reasons = [
             "its host is not reporting" if device.health is Health.UNKNOWN else None,
             stored.fault,

@@ -137,15 +137,13 @@ def _explanation(conn: sa.Connection, call: Call, uuid: str) -> Explanation:
         )
     holders = [
         Holder(
-            *(
-                HoldState(hold.state),
-                hold.instance_uuid,
-                hold.project_id,
-                hold.arq_uuid,
-                hold.place,
-                hold.type_id,
-                hold.uuid,
-            ),
+            state=HoldState(hold.state),
+            instance_uuid=hold.instance_uuid,
+            project_id=hold.project_id,
+            arq_uuid=hold.arq_uuid,
+            place=hold.place,
+            type=hold.type_id,
+            attach_handle_uuid=hold.uuid,
             has_allocation=None if hold.released_at else hold.check_at is None,
         )
         for hold in bindings.holding(conn, row.id)
