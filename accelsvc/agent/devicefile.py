@@ -56,10 +56,7 @@ def read(path: Path | str) -> bytes | None:
 
 
 def schema() -> Schema:
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "devices.yaml",
-    } | _FILE.schema()
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "devices.yaml"} | _FILE.schema()
 
 
 def _one_name(text: str) -> str:

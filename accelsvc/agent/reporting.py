@@ -26,15 +26,7 @@ class Reporter:
         whole = whole or self._heard not in (None, digest)
         for _ in range(_TRIES):
             reply = self._conductor.report(
-                wire.Report(
-                    self._host,
-                    self._machine,
-                    digest,
-                    self._turn,
-                    interval,
-                    inventory if whole else None,
-                    done,
-                )
+                wire.Report(self._host, self._machine, digest, self._turn, interval, inventory if whole else None, done)
             )
             self._turn = reply.turn
             if reply.refusal or not reply.resend:

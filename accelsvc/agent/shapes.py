@@ -60,11 +60,7 @@ class Text:
             raise Wrong(node.line, str(error)) from None
 
     def schema(self) -> Schema:
-        return {
-            "type": ["string", "number"] if self.numeric else "string",
-            "minLength": 1,
-            "maxLength": MAX_TEXT,
-        }
+        return {"type": ["string", "number"] if self.numeric else "string", "minLength": 1, "maxLength": MAX_TEXT}
 
 
 class Remark:

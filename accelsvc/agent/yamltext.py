@@ -48,8 +48,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, source: bytes | str) -> Wrong:
     text = source if isinstance(source, str) else source.decode(errors="replace")
     nearby = "".join(text.splitlines()[max(0, line - 1) : line + 1])
     cause = next(
-        (advice for mark, advice in _SLIPS.items() if mark in nearby),
-        f"{error.problem} {error.context or ''}".strip(),
+        (advice for mark, advice in _SLIPS.items() if mark in nearby), f"{error.problem} {error.context or ''}".strip()
     )
     if "alias" in (error.context or ""):
         cause = _QUOTE_GLOBS

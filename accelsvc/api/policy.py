@@ -51,10 +51,7 @@ RULES = {
     "arq:release": (_ADMIN, "Delete a bound accelerator request without a service token."),
     "device:get_all": (_MANAGER, "List devices, or their capacity."),
     "device:get_one": (_MANAGER, "Show a device."),
-    "device:explain": (
-        _ADMIN,
-        "Show why a device is withheld, and the servers of all projects that are on it.",
-    ),
+    "device:explain": (_ADMIN, "Show why a device is withheld, and the servers of all projects that are on it."),
     "device:enable": (_ADMIN, "Put a device back in use."),
     "device:disable": (_ADMIN, "Take a device out of use."),
     "device:clear": (_ADMIN, "Return the withheld places of a device."),

@@ -4,17 +4,7 @@ from typing import Any
 
 from accelsvc.api import openapi
 from accelsvc.api.call import Call
-from accelsvc.api.handlers import (
-    arqs,
-    attributes,
-    bind,
-    deployables,
-    devices,
-    discovery,
-    fleet,
-    hosts,
-    profiles,
-)
+from accelsvc.api.handlers import arqs, attributes, bind, deployables, devices, discovery, fleet, hosts, profiles
 from accelsvc.api.route import Route
 from accelsvc.api.versions import FLEET
 
@@ -34,12 +24,7 @@ ROUTES = [
     Route("GET", "/v2/device_profiles/{profile}", profiles.show, "device_profile:get_one"),
     Route("DELETE", "/v2/device_profiles/{profile}", profiles.delete, "device_profile:delete", 204),
     Route(
-        "GET",
-        "/v2/device_profiles/{profile}/availability",
-        profiles.check,
-        "device_profile:availability",
-        200,
-        FLEET,
+        "GET", "/v2/device_profiles/{profile}/availability", profiles.check, "device_profile:availability", 200, FLEET
     ),
     Route("GET", "/v2/accelerator_requests", arqs.index, "arq:get_all"),
     Route("POST", "/v2/accelerator_requests", arqs.create, "arq:create", 201),

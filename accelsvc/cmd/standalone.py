@@ -139,11 +139,7 @@ def _configure(args: argparse.Namespace, state: Path) -> cfg.ConfigOpts:
 
 def _log_in(conf: cfg.ConfigOpts, url: str) -> None:
     conf.register_opts(loading.get_auth_plugin_conf_options("admin_token"), "placement")
-    for name, value in {
-        "auth_type": "admin_token",
-        "endpoint": url,
-        "token": embedded_placement.TOKEN,
-    }.items():
+    for name, value in {"auth_type": "admin_token", "endpoint": url, "token": embedded_placement.TOKEN}.items():
         conf.set_override(name, value, "placement")
 
 

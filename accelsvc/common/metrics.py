@@ -64,33 +64,21 @@ class _Cloud(Collector):
             for state in ("bound", "withheld", "free"):
                 places.add_metric([line.model, line.type, line.resource_class, state], getattr(line, state))
         yield places
-        yield _by(
-            "devices",
-            "Devices",
-            "health",
-            {h.value: figures.devices_by_health.get(h.value, 0) for h in Health},
-        )
+        yield _by("devices", "Devices", "health", {h.value: figures.devices_by_health.get(h.value, 0) for h in Health})
         yield _by("hosts", "Hosts", "state", {s: figures.hosts_by_state.get(s, 0) for s in ("up", "down")})
         yield GaugeMetricFamily(
             "accelsvc_hosts_with_problems", "Hosts that have a problem", figures.hosts_with_problems
         )
         yield GaugeMetricFamily(
-            "accelsvc_hosts_out_of_sync",
-            "Hosts that could not be written to Placement",
-            figures.hosts_out_of_sync,
+            "accelsvc_hosts_out_of_sync", "Hosts that could not be written to Placement", figures.hosts_out_of_sync
         )
         yield GaugeMetricFamily(
-            "accelsvc_reconcile_lag_seconds",
-            "Age of the oldest change not yet in Placement",
-            figures.reconcile_lag,
+            "accelsvc_reconcile_lag_seconds", "Age of the oldest change not yet in Placement", figures.reconcile_lag
         )
         counts = figures.counters
         buckets = zip(BUCKETS, accumulate(counts[f"bind_le_{bound}"] for bound in BUCKETS), strict=True)
         yield HistogramMetricFamily(
-            "accelsvc_bind_seconds",
-            "Time to answer a bind",
-            buckets=list(buckets),
-            sum_value=counts["bind_seconds"],
+            "accelsvc_bind_seconds", "Time to answer a bind", buckets=list(buckets), sum_value=counts["bind_seconds"]
         )
         failures = CounterMetricFamily("accelsvc_bind_failures", "Binds that failed", labels=["cause"])
         for cause in FAILURES:

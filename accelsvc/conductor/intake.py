@@ -28,11 +28,7 @@ class Intake:
         reply, changes = self._db.transact(self._news, report)
         for change in changes:
             LOG.info(
-                "Host %s: device %s %s: %s",
-                report.host,
-                change.address,
-                change.event,
-                change.reason or change.health,
+                "Host %s: device %s %s: %s", report.host, change.address, change.event, change.reason or change.health
             )
             self._courier.notify(f"device.{change.event}", change.payload(report.host))
         if not (reply.resend or reply.refusal):

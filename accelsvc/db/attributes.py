@@ -35,10 +35,7 @@ def of(conn: sa.Connection, deployable_ids: Sequence[int], operator_only: bool =
 
 def listing(conn: sa.Connection, filters: Mapping[str, object], page: paging.Page = paging.ALL) -> Sequence[Row]:
     return paging.fetch(
-        conn,
-        paging.matching(attributes.select(), dict(attributes.c.items()), filters),
-        page,
-        attributes.c.uuid,
+        conn, paging.matching(attributes.select(), dict(attributes.c.items()), filters), page, attributes.c.uuid
     )
 
 

@@ -92,11 +92,7 @@ def bind(conn: sa.Connection, wishes: Mapping[str, Wish], project_id: str | None
         )
     for row in rows:
         taken = {"state": BOUND, "binding_uuid": row["uuid"], "updated_at": row["bound_at"]}
-        whose = {
-            "arq": row["arq_uuid"],
-            "instance_uuid": row["instance_uuid"],
-            "project_id": row["project_id"],
-        }
+        whose = {"arq": row["arq_uuid"], "instance_uuid": row["instance_uuid"], "project_id": row["project_id"]}
         if not conn.execute(_TAKE, taken | whose).rowcount:
             raise Stale
     conn.execute(_INSERT, rows)

@@ -86,11 +86,7 @@ def add(conn: sa.Connection, device_id: int, name: str, offer: Offer) -> int:
 
 def set_offer(conn: sa.Connection, deployable: Deployable, offer: Offer) -> None:
     old = deployable.offer
-    values: dict[str, object] = {
-        "offer": offer,
-        "total": offer.total or deployable.total,
-        "updated_at": clock.now(),
-    }
+    values: dict[str, object] = {"offer": offer, "total": offer.total or deployable.total, "updated_at": clock.now()}
     if not offer.continues(old):
         values["adopted_traits"] = frozenset()
         # A provider in use keeps the type traits that were published, and its next guest is of the new type.
@@ -98,11 +94,7 @@ def set_offer(conn: sa.Connection, deployable: Deployable, offer: Offer) -> None
             trait for trait in deployable.published_traits if not trait.startswith(names.DRIVER_TRAIT_PREFIXES)
         )
     update(conn, deployable.id, values)
-    if (old.resource_class, old.traits, old.extra_traits) != (
-        offer.resource_class,
-        offer.traits,
-        offer.extra_traits,
-    ):
+    if (old.resource_class, old.traits, old.extra_traits) != (offer.resource_class, offer.traits, offer.extra_traits):
         attributes.mirror(conn, {deployable.id: offer})
 
 

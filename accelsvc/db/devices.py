@@ -71,10 +71,7 @@ def touch_host(conn: sa.Connection, host_id: int) -> None:
 
 
 def listing(
-    conn: sa.Connection,
-    filters: Mapping[str, object],
-    page: paging.Page = paging.ALL,
-    up_since: datetime | None = None,
+    conn: sa.Connection, filters: Mapping[str, object], page: paging.Page = paging.ALL, up_since: datetime | None = None
 ) -> Sequence[Row]:
     """With `up_since`, before which a host counts as silent, the rows have their health and suit `stored`."""
     select, keys = _LISTED, _KEYS

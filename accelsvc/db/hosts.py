@@ -144,13 +144,7 @@ def claim_root(conn: sa.Connection, host_id: int, name: str, uuid: str) -> str |
     """Returns the name of the host that has this root already."""
     holder: str | None = conn.scalar(sa.select(c.name).where(c.root_name == name, c.id != host_id))
     try:
-        update(
-            conn,
-            host_id,
-            hostname=name,
-            root_name=None if holder else name,
-            root_uuid=None if holder else uuid,
-        )
+        update(conn, host_id, hostname=name, root_name=None if holder else name, root_uuid=None if holder else uuid)
     except db_error.DBDuplicateEntry:
         raise Stale from None
     return holder

@@ -27,11 +27,7 @@ def matching(select: sa.Select[Any], columns: Mapping[str, Any], filters: Mappin
 
 
 def fetch(
-    conn: sa.Connection,
-    select: sa.Select[Any],
-    page: Page,
-    marker: sa.Column[str],
-    keys: Mapping[str, Any] = {},
+    conn: sa.Connection, select: sa.Select[Any], page: Page, marker: sa.Column[str], keys: Mapping[str, Any] = {}
 ) -> Sequence[Row]:
     """`marker` is the column that names a row, and `keys` are what else it may be sorted by."""
     row_id = marker.table.c.id

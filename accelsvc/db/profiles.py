@@ -31,13 +31,7 @@ def listing(conn: sa.Connection, names: Sequence[str] | None = None, page: pagin
 
 
 def create(conn: sa.Connection, uuid: str, name: str, description: str | None, groups: list[Group]) -> Row:
-    values = {
-        "uuid": uuid,
-        "name": name,
-        "description": description,
-        "groups": groups,
-        "created_at": clock.now(),
-    }
+    values = {"uuid": uuid, "name": name, "description": description, "groups": groups, "created_at": clock.now()}
     try:
         conn.execute(profiles.insert(), values)
     except db_error.DBDuplicateEntry as error:

@@ -12,12 +12,7 @@ from accelsvc.model.rules import Rule
 
 
 def describe(
-    sysfs: Sysfs,
-    card: Function,
-    functions: list[Function],
-    rule: Rule,
-    resource_class: str,
-    traits: tuple[str, ...],
+    sysfs: Sysfs, card: Function, functions: list[Function], rule: Rule, resource_class: str, traits: tuple[str, ...]
 ) -> Device:
     """`functions` is the card itself, or some of its VFs."""
     network = {"physical_network": rule.physical_network} if rule.physical_network else {}

@@ -8,17 +8,7 @@ import sqlalchemy as sa
 from msgspec import UNSET, Struct
 
 from accelsvc.api.call import Call
-from accelsvc.api.fields import (
-    NO_REASON,
-    Line,
-    NextLinks,
-    Paged,
-    Query,
-    Reason,
-    Resource,
-    is_uuid,
-    uuid_in_path,
-)
+from accelsvc.api.fields import NO_REASON, Line, NextLinks, Paged, Query, Reason, Resource, is_uuid, uuid_in_path
 from accelsvc.db import arqs, paging, profiles
 from accelsvc.db.arqs import Released
 from accelsvc.db.engine import Row

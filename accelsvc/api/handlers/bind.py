@@ -78,10 +78,7 @@ def _wish(uuid: str, values: dict[str, str | None]) -> Wish:
             raise Invalid(f"{uuid}: the value for {path} is not a UUID") from None
 
     return Wish(
-        str(values["/hostname"]),
-        as_uuid("/device_rp_uuid"),
-        as_uuid("/instance_uuid"),
-        values.get("/project_id"),
+        str(values["/hostname"]), as_uuid("/device_rp_uuid"), as_uuid("/instance_uuid"), values.get("/project_id")
     )
 
 

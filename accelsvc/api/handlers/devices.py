@@ -81,10 +81,7 @@ def show(call: Call, uuid: str) -> Device:
 def disable(call: Call, uuid: str, body: Reason = NO_REASON) -> None:
     """Take a device out of use. Its guests stay."""
     _announce(
-        call,
-        "disable",
-        call.db.transact(devices.set_disabled, uuid_in_path(uuid, NotFound), body.reason or ""),
-        body,
+        call, "disable", call.db.transact(devices.set_disabled, uuid_in_path(uuid, NotFound), body.reason or ""), body
     )
 
 
@@ -145,11 +142,6 @@ def _views(conn: sa.Connection, call: Call, filters: Mapping[str, object], page:
 
 def _announce(call: Call, action: str, row: Row, body: Reason, **details: object) -> None:
     call.courier.wake()
-    facts = {
-        "uuid": row.uuid,
-        "hostname": row.hostname,
-        "address": row.address,
-        "reason": body.reason,
-    } | details
+    facts = {"uuid": row.uuid, "hostname": row.hostname, "address": row.address, "reason": body.reason} | details
     call.courier.notify(f"device.{action}", facts)
     LOG.warning("Device %s by %s: %s", action, call.who, facts)
