@@ -63,11 +63,11 @@ def database_urls(tmp_path_factory, request):
 def make_rig(tmp_path, database_urls, placement_url, keystone, nova):
     rigs, ready = [], set()
 
-    def make(backend="sqlite", **sections):
+    def make(backend="sqlite", empty=True, **sections):
         """The first rig of a test starts on empty tables; more of them share those."""
         conf = base_conf(database_urls(backend), placement_url, keystone, nova) | sections
         rigs.append(rig := Rig(write_conf(tmp_path / f"accelsvc-{len(rigs)}.conf", conf)))
-        if backend not in ready:
+        if empty and backend not in ready:
             if not rig.db.run(schema.revision):
                 rig.db.transact(schema.upgrade)
             rig.empty()
