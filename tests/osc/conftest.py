@@ -26,9 +26,9 @@ def worker():
         yield command
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def site(worker, tmp_path_factory):
-    """The sample host and a little more. A test leaves its places free and enabled."""
+    """The sample host and a little more. One for each file, as the files run in any order."""
     state = tmp_path_factory.mktemp("standalone")
     sample.unpack(state)
     tree = Host(state / "sys")

@@ -36,6 +36,7 @@ class Bench:
         )
         self.bus = Bus(config.load(config.new(), [], [str(cloud.accelsvc.config)]))
         self.seeded = self.in_cyborg = 0  # simulated hosts
+        self.empty_life_ms = None
 
     def client(self, side, user="admin", **how):
         return self.cloud.accelerator(user, url=side.url, **how)

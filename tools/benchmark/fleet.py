@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import time
+from dataclasses import replace
 
 from accelsvc.common import config
 from accelsvc.rpc.transport import Bus
@@ -23,7 +24,12 @@ def grow(bench, hosts):
 def at_full_size(bench, hosts):
     bench.cloud.processes.forget("cyborg")
     lone = lives.Lives(bench, bench.ours)
-    before = lone.run(1, bench.seconds, lives.Result())
+    empty = bench.empty_life_ms or lone.run(1, bench.seconds, lives.Result()).median
+
+    def life(case):
+        result = lone.run(1, bench.seconds, lives.Result())
+        show(case, ms=result.median, times_the_empty_case=result.median / empty, failed=result.failed)
+
     grow(bench, hosts)
     # Seeding took a while, and the agents were not there yet.
     with bench.db.connect() as conn:
@@ -32,27 +38,26 @@ def at_full_size(bench, hosts):
 
     agents = _start_agents(bench, INTERVAL)
     _watch_conductor(bench)
-    among = lone.run(1, bench.seconds, lives.Result())
-    case = f"One life among {hosts * seeding.SERVERS:,} ARQs and {hosts * 8:,} devices (ms)"
-    show(case, before=before.median, after=among.median, ratio=f"{among.median / before.median:.2f}")
+    life(f"One life among {hosts * seeding.SERVERS:,} ARQs and {hosts * 8:,} devices")
     agents.kill()
-    # On two cores, the fleet's own work competes with the client. This shows the size of the data alone.
+    # The fleet's own work competes with the client. This shows what the size of the data costs.
     conductor = bench.process("accelsvc-conductor-0")
     conductor.suspend()
-    alone = lone.run(1, bench.seconds, lives.Result())
+    life("The same, agents and conductor paused")
     conductor.resume()
-    show("The same, agents and conductor paused (ms)", after=alone.median, ratio=f"{alone.median / before.median:.2f}")
+    _restart(bench, lone, "restart at once", version="")
+    _restart(bench, lone, "come back upgraded, with whole inventories", version="next")
 
-    agents = _start_agents(bench, 0)
+
+def _restart(bench, lone, case, version):
+    agents = _start_agents(bench, 0, version)
     restarted, began, during, down = bench.scalar("SELECT UTC_TIMESTAMP(6)"), time.monotonic(), lives.Result(), 0
-    while bench.scalar(f"SELECT COUNT(*) FROM hosts WHERE {SIMULATED} AND last_seen_at < '{restarted}'"):
-        lone.run(1, 0, during)
-        time.sleep(0.2)
-        down = max(down, _down(bench))
-        if time.monotonic() > began + 600:
-            break
+    stale = f"SELECT COUNT(*) FROM hosts WHERE {SIMULATED} AND last_seen_at < '{restarted}'"
+    while bench.scalar(stale) and time.monotonic() < began + 600:
+        lone.run(1, 0.5, during)
+        down = max(down, _silent_for(bench, 180))
     show(
-        f"All {hosts:,} agents restart at once",
+        f"All {bench.seeded:,} agents {case}",
         all_fresh_after_s=time.monotonic() - began,
         most_hosts_down=down,
         life_median_ms=during.median,
@@ -76,7 +81,7 @@ def _watch_conductor(bench):
         verified_a_second=sum("in_tree" in call for call in made) / WATCH_SECONDS,
         placement_writes=sum('"GET ' not in call for call in made),
         overdue=bench.scalar(overdue),
-        down=_down(bench),
+        late=_silent_for(bench, INTERVAL + 5),
     )
 
 
@@ -84,26 +89,28 @@ def _turns(bench):
     return int(bench.scalar("SELECT SUM(turn) FROM hosts"))
 
 
-def _down(bench):
+def _silent_for(bench, seconds):
     return bench.scalar(
-        f"SELECT COUNT(*) FROM hosts WHERE {SIMULATED} AND last_seen_at < UTC_TIMESTAMP() - INTERVAL 180 SECOND"
+        f"SELECT COUNT(*) FROM hosts WHERE {SIMULATED} AND last_seen_at < UTC_TIMESTAMP() - INTERVAL {seconds} SECOND"
     )
 
 
-def _start_agents(bench, spread):
+def _start_agents(bench, spread, version=""):
     """In a process of their own, so that their threads do not hold up the client that is being timed."""
     spawn = multiprocessing.get_context("spawn")
     started = spawn.Event()
     process = spawn.Process(
-        target=_agents, args=(bench.cloud.accelsvc.config, bench.seeded, spread, started), daemon=True
+        target=_agents, args=(bench.cloud.accelsvc.config, bench.seeded, spread, version, started), daemon=True
     )
     process.start()
     started.wait()
     return process
 
 
-def _agents(conf_file, hosts, spread, started):
+def _agents(conf_file, hosts, spread, version, started):
     logging.disable(logging.WARNING)
     bus = Bus(config.load(config.new(), [], [str(conf_file)]))
-    simulate(bus, [seeding.inventory(number) for number in range(hosts)], spread, started)
+    simulate(
+        bus, [replace(seeding.inventory(number), agent_version=version) for number in range(hosts)], spread, started
+    )
     multiprocessing.parent_process().join()

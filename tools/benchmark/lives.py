@@ -63,7 +63,8 @@ class Lives:
 def on_an_empty_cloud(bench):
     both = [Lives(bench, side) for side in bench.sides]
     theirs, ours = in_turns(bench, both, 1)
-    compare("One life, 1 client", "ms", theirs.median, ours.median)
+    compare("One life, 1 client", "ms", theirs.median, ours.median, failed=(theirs.failed, ours.failed))
+    bench.empty_life_ms = ours.median
     theirs, ours = in_turns(bench, both, 8)
     compare("Lives, 8 clients", "per second", theirs.rate, ours.rate, failed=(theirs.failed, ours.failed))
 
@@ -75,7 +76,7 @@ def among_other_arqs(bench):
         for _ in range(20):
             nova.new_arqs(profile)
     theirs, ours = in_turns(bench, both, 1)
-    compare("One life among 1,000 other ARQs", "ms", theirs.median, ours.median)
+    compare("One life among 1,000 other ARQs", "ms", theirs.median, ours.median, failed=(theirs.failed, ours.failed))
 
 
 def in_turns(bench, contestants, clients):
