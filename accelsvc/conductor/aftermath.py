@@ -13,7 +13,7 @@ from accelsvc.db import bindings, deployables, devices, hosts
 from accelsvc.db.engine import Database
 from accelsvc.model import providers
 from accelsvc.model.inventory import Health, Offer
-from accelsvc.model.records import Deployable, HoldState, Provider, StoredDevice
+from accelsvc.model.records import Deployable, Provider, StoredDevice
 
 RECHECK = timedelta(seconds=10)  # while we wait for an allocation to go, of which Nova tells nobody
 
@@ -39,7 +39,7 @@ class Aftermath:
     def settle(
         self, db: Database, placement: Placement, stored: list[StoredDevice], chosen: list[StoredDevice]
     ) -> None:
-        bound = [hold for device in stored for hold in device.holds if hold.state is HoldState.BOUND]
+        bound = [hold for device in stored for hold in device.bound]
         busy = {hold.rp_uuid for hold in bound}
         finished = [device for device in chosen if device.id not in self.unfinished]
         for device in chosen:

@@ -11,7 +11,6 @@ from accelsvc.conductor.inventory import Change
 from accelsvc.db import bindings, devices, hosts
 from accelsvc.db.engine import Database, Row
 from accelsvc.model.inventory import Inventory
-from accelsvc.model.records import HoldState
 from accelsvc.rpc.courier import Courier
 from accelsvc.rpc.wire import Reply, Report
 
@@ -69,7 +68,7 @@ class Intake:
         changes = []
         if inventory is not None:
             changes = inventory_changes.store(conn, _store_host(conn, host.id, report, inventory), stored, inventory)
-        held = (d.facts.address for d in stored if any(hold.state is HoldState.BOUND for hold in d.holds))
+        held = (d.facts.address for d in stored if d.bound)
         return Reply(host.turn + 1, cleanups=bindings.cleanups(conn, host.id), held=tuple(held)), changes
 
     def _refusal(self, conn: sa.Connection, host: Row, report: Report) -> Reply | None:

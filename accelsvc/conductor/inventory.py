@@ -97,7 +97,7 @@ def _store_offers(conn: sa.Connection, host: Row, device: StoredDevice, facts: D
 
 def _catch_late_mdevs(conn: sa.Connection, device: StoredDevice, facts: Device) -> None:
     """Nova may create an mdev just after its ARQ was deleted and its place was called clean."""
-    expected = {hold.uuid for hold in device.holds if hold.state is HoldState.BOUND}
+    expected = {hold.uuid for hold in device.bound}
     unknown = [occupant.uuid for occupant in facts.occupants if occupant.uuid and occupant.uuid not in expected]
     late = bindings.lately_released(conn, device.id, unknown)
     if not late:

@@ -15,7 +15,6 @@ from accelsvc.db.engine import Row, Stale
 from accelsvc.db.tables import devices, hosts
 from accelsvc.model.errors import Conflict, NotFound
 from accelsvc.model.inventory import Health
-from accelsvc.model.records import HoldState
 
 c = hosts.c
 _NAMED = hosts.select().where(c.name == sa.bindparam("name"))
@@ -123,7 +122,7 @@ def mark_deleted(conn: sa.Connection, name: str) -> Row:
     update(conn, host.id, deleted=True, digest=None, machine=None, verify_at=clock.now())
     device_queries.touch_host(conn, host.id)
     stored = device_queries.of_host(conn, host.id)
-    if bound := sum(hold.state is HoldState.BOUND for device in stored for hold in device.holds):
+    if bound := sum(len(device.bound) for device in stored):
         raise Conflict(f"host {host.name} has {bound} bound accelerator requests")
     if used := [device.facts.address for device in stored if any(hold.one_time for hold in device.holds)]:
         raise Conflict(f"host {host.name} would lose the one_time_use mark of {', '.join(used)}; clear that first")

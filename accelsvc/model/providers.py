@@ -26,7 +26,7 @@ def name(root: str, device: StoredDevice, deployable: Deployable) -> str:
 
 
 def guests(device: StoredDevice, deployable: Deployable) -> list[Hold]:
-    return [hold for hold in device.holds if hold.state is HoldState.BOUND and hold.rp_uuid == deployable.rp_uuid]
+    return [hold for hold in device.bound if hold.rp_uuid == deployable.rp_uuid]
 
 
 def in_use(device: StoredDevice, deployable: Deployable, actual: Provider) -> bool:

@@ -114,6 +114,10 @@ class StoredDevice:
         return self.facts.is_present and self.facts.offer(deployable.offer.key) is not None
 
     @property
+    def bound(self) -> list[Hold]:
+        return [hold for hold in self.holds if hold.state is HoldState.BOUND]
+
+    @property
     def fault(self) -> str | None:
         if self.facts.health is Health.OK:
             return self.blocked
