@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from accelsvc.model.errors import Unavailable
-from accelsvc.model.inventory import Inventory
+from accelsvc.model.inventory import HostReport
 from accelsvc.rpc import wire
 
 _TRIES = 4
@@ -16,7 +16,7 @@ class Reporter:
         self._heard: str | None = None  # the digest that the conductor last accepted
 
     def report(
-        self, inventory: Inventory, cleaned: Iterable[str] = (), interval: float = 60, whole: bool = False
+        self, inventory: HostReport, cleaned: Iterable[str] = (), interval: float = 60, whole: bool = False
     ) -> wire.Reply:
         """Send the digest, and the inventory if it changed or is asked for. The reply is never a `resend`.
 

@@ -18,7 +18,7 @@ from accelsvc.agent.scanning import Scan, Scanner
 from accelsvc.common.service import Loop
 from accelsvc.drivers.base import UNPREPARED, Host
 from accelsvc.model.errors import Unavailable
-from accelsvc.model.inventory import Device, Health, Inventory
+from accelsvc.model.inventory import Device, Health, HostReport
 from accelsvc.rpc import wire
 
 LOG = logging.getLogger(__name__)
@@ -131,13 +131,13 @@ class Agent:
             except Exception as error:
                 self._unprepared[device.address] = f"cannot prepare {device.address}: {error}"
 
-    def _inventory(self, scan: Scan, rules: Rules, marks: Marks) -> Inventory:
+    def _inventory(self, scan: Scan, rules: Rules, marks: Marks) -> HostReport:
         found = [rules.problem, marks.problem, *scan.problems, *self._unprepared.values()]
         problems = [problem for problem in (*found, *self._cleaner.problems()) if problem]
         if len(problems) > _MAX_PROBLEMS:
             problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS} more"]
         named = self._conf.agent.resource_provider_name
-        return Inventory(
+        return HostReport(
             devices=tuple(scan.devices),
             problems=tuple(problems),
             file_state=rules.state,
@@ -149,7 +149,7 @@ class Agent:
             agent_version=accelsvc.__version__,
         )
 
-    def _log_news(self, inventory: Inventory) -> None:
+    def _log_news(self, inventory: HostReport) -> None:
         lines = dict.fromkeys(inventory.problems, logging.ERROR)
         lines[f"Rules: {self._conf.agent.device_config} is {inventory.file_state}"] = logging.INFO
         for device in inventory.devices:

@@ -19,8 +19,8 @@ from accelsvc.clients.placement import Placement
 from accelsvc.common import config
 from accelsvc.common.metrics import BindCounts
 from accelsvc.common.service import Loop
-from accelsvc.db import engine, figures
-from accelsvc.rpc.courier import Bell, Courier
+from accelsvc.db import engine, stats
+from accelsvc.rpc.notifier import Notifier, Waker
 
 AUTH = "keystone_authtoken"
 PUBLIC = {route.path.rstrip("/") for route in ROUTES if route.rule is None}
@@ -55,23 +55,23 @@ class _Authentication(auth_token.AuthProtocol):  # type: ignore[misc]
 class Api:
     """One process's application, with the threads behind it."""
 
-    def __init__(self, conf: cfg.ConfigOpts, db: engine.Database, bell: Bell) -> None:
+    def __init__(self, conf: cfg.ConfigOpts, db: engine.Database, waker: Waker) -> None:
         self._conf, counts = conf, BindCounts()
-        self._courier = Courier(conf, bell, "accelsvc-api")
+        self._notifier = Notifier(conf, waker, "accelsvc-api")
         placement = Placement(conf) if session.is_configured(conf, "placement") else None
         service_roles = frozenset(conf[AUTH].service_token_roles)
         self.routes: WSGIApplication = dispatch.Application(
-            Runtime(conf, db, self._courier, Policy(conf), placement, counts, service_roles)
+            Runtime(conf, db, self._notifier, Policy(conf), placement, counts, service_roles)
         )
-        self._counting = Loop("metrics", lambda: counts.hand_over(lambda n: db.transact(figures.add_counts, n)), 2)
+        self._counting = Loop("metrics", lambda: counts.hand_over(lambda n: db.transact(stats.add_counts, n)), 2)
 
     def start(self) -> None:
-        self._courier.start()
+        self._notifier.start()
         self._counting.start()
 
     def stop(self) -> None:
         self._counting.stop(last_round=True)
-        self._courier.stop()
+        self._notifier.stop()
 
     def behind_keystone(self) -> WSGIApplication:
         conf = self._conf

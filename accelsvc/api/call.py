@@ -15,14 +15,14 @@ from accelsvc.common import clock
 from accelsvc.common.metrics import BindCounts
 from accelsvc.db.engine import Database
 from accelsvc.model.errors import Forbidden
-from accelsvc.rpc.courier import Courier
+from accelsvc.rpc.notifier import Notifier
 
 
 @dataclass(frozen=True)
 class Runtime:
     conf: cfg.ConfigOpts
     db: Database
-    courier: Courier
+    notifier: Notifier
     policy: Policy
     placement: Placement | None
     bind_counts: BindCounts
@@ -32,7 +32,7 @@ class Runtime:
 class Call:
     def __init__(self, runtime: Runtime, request: webob.Request, caller: RequestContext, version: int) -> None:
         self.runtime, self.request, self.caller, self.version = runtime, request, caller, version
-        self.db, self.courier = runtime.db, runtime.courier
+        self.db, self.notifier = runtime.db, runtime.notifier
         self.is_admin = "admin" in map(str.lower, caller.roles)
         # The roles, not the header: a token that is no service's can get this far.
         self.has_service_token = not runtime.service_roles.isdisjoint(caller.service_roles)

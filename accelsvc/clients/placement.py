@@ -10,7 +10,7 @@ from oslo_config import cfg
 
 from accelsvc.clients.session import Refused, Service
 from accelsvc.model import names
-from accelsvc.model.records import Allocation, Provider, Stock
+from accelsvc.model.records import Allocation, Inventory, Provider
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +45,9 @@ class Placement:
         traits = self._request("GET", f"/resource_providers/{node.uuid}/traits")["traits"]
         return Provider(node.generation, self.inventories(node.uuid), frozenset(traits), self.allocations(node.uuid))
 
-    def inventories(self, uuid: str) -> dict[str, Stock]:
+    def inventories(self, uuid: str) -> dict[str, Inventory]:
         found = self._request("GET", f"/resource_providers/{uuid}/inventories")["inventories"]
-        return msgspec.convert(found, dict[str, Stock])
+        return msgspec.convert(found, dict[str, Inventory])
 
     def allocations(self, uuid: str) -> dict[str, Allocation]:
         """By consumer."""
@@ -86,7 +86,7 @@ class Placement:
         )
         return replace(provider, generation=reply["resource_provider_generation"], traits=traits)
 
-    def set_inventories(self, uuid: str, provider: Provider, inventories: dict[str, Stock]) -> Provider:
+    def set_inventories(self, uuid: str, provider: Provider, inventories: dict[str, Inventory]) -> Provider:
         body = {"resource_provider_generation": provider.generation, "inventories": inventories}
         reply = self._defining(
             (f"/resource_classes/{name}" for name in inventories.keys() - provider.inventories.keys()),
@@ -94,7 +94,7 @@ class Placement:
         )
         return replace(provider, generation=reply["resource_provider_generation"], inventories=inventories)
 
-    def reshape(self, changes: Mapping[str, tuple[Provider, dict[str, Stock]]]) -> dict[str, Provider]:
+    def reshape(self, changes: Mapping[str, tuple[Provider, dict[str, Inventory]]]) -> dict[str, Provider]:
         """The inventories of many providers in one call, which needs the `service` role."""
         inventories = {
             uuid: {"resource_provider_generation": provider.generation, "inventories": wanted}

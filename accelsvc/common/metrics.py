@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from accelsvc.model.capacity import Figures
+from accelsvc.model.capacity import Stats
 from accelsvc.model.inventory import Health
 
 BUCKETS = ("0.005", "0.01", "0.025", "0.05", "0.1", "0.25", "1.0", "2.5", "10.0", "+Inf")
@@ -47,35 +47,33 @@ class BindCounts:
                 self._counts[name] += amount
 
 
-def registry(read: Callable[[], Figures]) -> CollectorRegistry:
+def registry(read: Callable[[], Stats]) -> CollectorRegistry:
     made = CollectorRegistry()
     made.register(_Cloud(read))
     return made
 
 
 class _Cloud(Collector):
-    def __init__(self, read: Callable[[], Figures]) -> None:
+    def __init__(self, read: Callable[[], Stats]) -> None:
         self._read = read
 
     def collect(self) -> Iterator[Metric]:
-        figures = self._read()
+        stats = self._read()
         places = GaugeMetricFamily("accelsvc_places", "Places", labels=["model", "type", "resource_class", "state"])
-        for line in figures.capacity:
+        for line in stats.capacity:
             for state in ("bound", "withheld", "free"):
                 places.add_metric([line.model, line.type, line.resource_class, state], getattr(line, state))
         yield places
-        yield _by("devices", "Devices", "health", {h.value: figures.devices_by_health.get(h.value, 0) for h in Health})
-        yield _by("hosts", "Hosts", "state", {s: figures.hosts_by_state.get(s, 0) for s in ("up", "down")})
+        yield _by("devices", "Devices", "health", {h.value: stats.devices_by_health.get(h.value, 0) for h in Health})
+        yield _by("hosts", "Hosts", "state", {s: stats.hosts_by_state.get(s, 0) for s in ("up", "down")})
+        yield GaugeMetricFamily("accelsvc_hosts_with_problems", "Hosts that have a problem", stats.hosts_with_problems)
         yield GaugeMetricFamily(
-            "accelsvc_hosts_with_problems", "Hosts that have a problem", figures.hosts_with_problems
+            "accelsvc_hosts_out_of_sync", "Hosts that could not be written to Placement", stats.hosts_out_of_sync
         )
         yield GaugeMetricFamily(
-            "accelsvc_hosts_out_of_sync", "Hosts that could not be written to Placement", figures.hosts_out_of_sync
+            "accelsvc_reconcile_lag_seconds", "Age of the oldest change not yet in Placement", stats.reconcile_lag
         )
-        yield GaugeMetricFamily(
-            "accelsvc_reconcile_lag_seconds", "Age of the oldest change not yet in Placement", figures.reconcile_lag
-        )
-        counts = figures.counters
+        counts = stats.counters
         buckets = zip(BUCKETS, accumulate(counts[f"bind_le_{bound}"] for bound in BUCKETS), strict=True)
         yield HistogramMetricFamily(
             "accelsvc_bind_seconds", "Time to answer a bind", buckets=list(buckets), sum_value=counts["bind_seconds"]

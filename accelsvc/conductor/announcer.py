@@ -10,17 +10,17 @@ from accelsvc.db import bindings, usage
 from accelsvc.db.bindings import News
 from accelsvc.db.engine import Database, Row
 from accelsvc.model.errors import Unavailable
-from accelsvc.rpc.courier import Courier
+from accelsvc.rpc.notifier import Notifier
 
 LOG = logging.getLogger(__name__)
 BATCH = 500
 
 
-def announce(db: Database, nova: Nova | None, courier: Courier) -> None:
+def announce(db: Database, nova: Nova | None, notifier: Notifier) -> None:
     while ids := db.run(bindings.ids_with_news, BATCH):
         still_bound = defaultdict(list)
         for row in db.transact(bindings.take_news, ids):
-            _notify(courier, row)
+            _notify(notifier, row)
             if row.untold == News.BOUND:
                 still_bound[row.instance_uuid, row.request_id].append(row.arq_uuid)
         if nova:
@@ -39,10 +39,10 @@ def _tell(nova: Nova, binds: dict[tuple[str, str | None], list[str]]) -> None:
         LOG.warning("Nova was not told of a bind, which it will find by itself: %s", error)
 
 
-def _notify(courier: Courier, row: Row) -> None:
-    if not courier.notifies:
+def _notify(notifier: Notifier, row: Row) -> None:
+    if not notifier.notifies:
         return
     context.resume(row.request_id)
     for news, event in ((News.BOUND, "arq.bind"), (News.RELEASED, "arq.release")):
         if row.untold & news:
-            courier.notify(event, asdict(usage.record(row)))
+            notifier.notify(event, asdict(usage.record(row)))

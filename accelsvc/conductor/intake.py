@@ -10,16 +10,16 @@ from accelsvc.conductor import inventory as inventory_changes
 from accelsvc.conductor.inventory import Change
 from accelsvc.db import bindings, devices, hosts
 from accelsvc.db.engine import Database, Row
-from accelsvc.model.inventory import Inventory
-from accelsvc.rpc.courier import Courier
+from accelsvc.model.inventory import HostReport
+from accelsvc.rpc.notifier import Notifier
 from accelsvc.rpc.wire import Reply, Report
 
 LOG = logging.getLogger(__name__)
 
 
 class Intake:
-    def __init__(self, conf: cfg.ConfigOpts, db: Database, courier: Courier) -> None:
-        self._conf, self._db, self._courier = conf, db, courier
+    def __init__(self, conf: cfg.ConfigOpts, db: Database, notifier: Notifier) -> None:
+        self._conf, self._db, self._notifier = conf, db, notifier
 
     def report(self, report: Report) -> Reply:
         if report.inventory is None and not report.cleaned:
@@ -29,9 +29,9 @@ class Intake:
             LOG.info(
                 "Host %s: device %s %s: %s", report.host, change.address, change.event, change.reason or change.health
             )
-            self._courier.notify(f"device.{change.event}", change.payload(report.host))
+            self._notifier.notify(f"device.{change.event}", change.payload(report.host))
         if not (reply.resend or reply.refusal):
-            self._courier.wake()
+            self._notifier.wake()
         return reply
 
     def _heartbeat(self, conn: sa.Connection, report: Report) -> Reply:
@@ -80,7 +80,7 @@ class Intake:
         return Reply(refusal=f"another machine, or this one before its reboot, has just reported as {report.host}")
 
 
-def _store_host(conn: sa.Connection, host_id: int, report: Report, inventory: Inventory) -> Row:
+def _store_host(conn: sa.Connection, host_id: int, report: Report, inventory: HostReport) -> Row:
     host = hosts.by_id(conn, host_id)
     assert host
     root_names = inventory.root_names or (report.host,)

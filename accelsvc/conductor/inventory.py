@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from accelsvc.db import attributes, bindings, deployables, devices
 from accelsvc.db.engine import Row
 from accelsvc.model import names
-from accelsvc.model.inventory import Device, FileState, Health, Inventory, Offer
+from accelsvc.model.inventory import Device, FileState, Health, HostReport, Offer
 from accelsvc.model.records import HoldState, StoredDevice
 
 
@@ -23,7 +23,7 @@ class Change:
         return {key: value for key, value in asdict(self).items() if key != "event"} | {"host": host}
 
 
-def store(conn: sa.Connection, host: Row, stored: list[StoredDevice], inventory: Inventory) -> list[Change]:
+def store(conn: sa.Connection, host: Row, stored: list[StoredDevice], inventory: HostReport) -> list[Change]:
     reported = {facts.identity: facts for facts in inventory.devices}
     at_address = {identity[0]: identity for identity in (*inventory.unselected, *reported)}
     changes = []
@@ -66,7 +66,7 @@ def store(conn: sa.Connection, host: Row, stored: list[StoredDevice], inventory:
     return changes
 
 
-def _why_missing(facts: Device, replaced: bool, inventory: Inventory) -> str:
+def _why_missing(facts: Device, replaced: bool, inventory: HostReport) -> str:
     if replaced:
         return "other hardware has taken its address"
     if card := _card_of(facts.address, inventory):
@@ -110,7 +110,7 @@ def _catch_late_mdevs(conn: sa.Connection, device: StoredDevice, facts: Device) 
 
 
 def _hand_over_holds(
-    conn: sa.Connection, device: StoredDevice, inventory: Inventory, ids: dict[tuple[str, str, str], int]
+    conn: sa.Connection, device: StoredDevice, inventory: HostReport, ids: dict[tuple[str, str, str], int]
 ) -> None:
     """A function that was a device of its own, as each VF is to Cyborg, is now a place of its card.
 
@@ -124,6 +124,6 @@ def _hand_over_holds(
             bindings.update(conn, [hold.uuid], device_id=ids[card.identity], offer_key=key)
 
 
-def _card_of(address: str, inventory: Inventory) -> Device | None:
+def _card_of(address: str, inventory: HostReport) -> Device | None:
     cards = (card for card in inventory.devices if card.address != address)
     return next((card for card in cards if any(place.key == address for place in card.places)), None)

@@ -12,7 +12,7 @@ from accelsvc.db import arqs, bindings
 from accelsvc.db.engine import Database, Row
 from accelsvc.model.errors import Unavailable
 from accelsvc.model.orphans import Verdict, verdict
-from accelsvc.rpc.courier import Courier
+from accelsvc.rpc.notifier import Notifier
 
 LOG = logging.getLogger(__name__)
 BATCH = 200
@@ -20,8 +20,10 @@ UNSURE_SECONDS = 30
 
 
 class Reaper:
-    def __init__(self, conf: cfg.ConfigOpts, db: Database, placement: Placement, nova: Nova, courier: Courier) -> None:
-        self._options, self._db, self._courier = conf.conductor, db, courier
+    def __init__(
+        self, conf: cfg.ConfigOpts, db: Database, placement: Placement, nova: Nova, notifier: Notifier
+    ) -> None:
+        self._options, self._db, self._notifier = conf.conductor, db, notifier
         self._placement, self._nova = placement, nova
 
     def reap(self) -> None:
@@ -55,7 +57,7 @@ class Reaper:
             self._db.run(bindings.update, [binding.uuid], check_at=None, orphan_since=None)
         elif (released := self._db.transact(arqs.release_binding, binding)).uuids:
             LOG.warning("Released leaked ARQ %s: server %s %s", binding.arq_uuid, binding.instance_uuid, found.value)
-            self._courier.wake(agents=released.hosts_to_clean)
+            self._notifier.wake(agents=released.hosts_to_clean)
 
     def _ask_again(self, uuids: list[str], seconds: float, **values: object) -> None:
         check_at = clock.after(min(seconds, self._options.verify_interval))

@@ -15,8 +15,8 @@ from accelsvc.db import devices, hosts, worklist
 from accelsvc.db.engine import Database, Row
 from accelsvc.model import providers
 from accelsvc.model.errors import Unavailable
-from accelsvc.model.records import Deployable, Hold, HoldState, Provider, Stock, StoredDevice
-from accelsvc.rpc.courier import Courier
+from accelsvc.model.records import Deployable, Hold, HoldState, Inventory, Provider, StoredDevice
+from accelsvc.rpc.notifier import Notifier
 
 LOG = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ LONGEST_NUDGE = timedelta(seconds=60)
 
 
 class Reconciler:
-    def __init__(self, conf: cfg.ConfigOpts, db: Database, placement: Placement, courier: Courier) -> None:
-        self.conf, self.db, self.placement, self.courier = conf, db, placement, courier
+    def __init__(self, conf: cfg.ConfigOpts, db: Database, placement: Placement, notifier: Notifier) -> None:
+        self.conf, self.db, self.placement, self.notifier = conf, db, placement, notifier
 
     def converge(self, host_id: int) -> None:
         for _ in range(MOST_PASSES):
@@ -61,7 +61,7 @@ class _Pass:
     """Looks at the devices that have changed, or at all when the host's verification is due."""
 
     def __init__(self, reconciler: Reconciler, host: Row) -> None:
-        self.db, self.placement, self.courier = reconciler.db, reconciler.placement, reconciler.courier
+        self.db, self.placement, self.notifier = reconciler.db, reconciler.placement, reconciler.notifier
         self.host, self.now, options = host, clock.now(), reconciler.conf.conductor
         self.is_up = bool(host.last_seen_at and host.last_seen_at > clock.after(-options.host_down_after))
         self.verifying = host.verify_at <= self.now
@@ -144,7 +144,7 @@ class _Pass:
         return self.verifying or device.dirty or lost
 
     def _publish(self, tree: Tree, chosen: list[StoredDevice]) -> None:
-        pending: dict[str, tuple[Provider, dict[str, Stock]]] = {}
+        pending: dict[str, tuple[Provider, dict[str, Inventory]]] = {}
         owners = {}
         for device in chosen:
             for deployable in device.deployables:
@@ -207,7 +207,7 @@ class _Pass:
                 self.now + (CLEANING_GRACE - age if age < CLEANING_GRACE else min(age, LONGEST_NUDGE))
             )
         if max(ages) >= CLEANING_GRACE:
-            self.courier.wake(conductor=False, agents=[self.host.name])
+            self.notifier.wake(conductor=False, agents=[self.host.name])
 
 
 def _cleaning(device: StoredDevice) -> list[tuple[Hold, datetime]]:

@@ -15,7 +15,7 @@ from accelsvc.conductor.reconciler import Reconciler
 from accelsvc.db import worklist
 from accelsvc.db.engine import Database
 from accelsvc.model.errors import Unavailable
-from accelsvc.rpc.courier import Bell, Courier
+from accelsvc.rpc.notifier import Notifier, Waker
 
 LOG = logging.getLogger(__name__)
 WORKERS = 4
@@ -24,12 +24,12 @@ POLL_SECONDS = 1  # what a lost wake-up costs
 
 
 class Conductor:
-    def __init__(self, conf: cfg.ConfigOpts, db: Database, agents: Bell, nova: Nova | None) -> None:
+    def __init__(self, conf: cfg.ConfigOpts, db: Database, agents: Waker, nova: Nova | None) -> None:
         self._db, self._agents = db, agents
         placement = Placement(conf)
-        self._courier = courier = Courier(conf, self, "accelsvc-conductor")
-        self.intake = Intake(conf, db, courier)
-        self.reconciler = Reconciler(conf, db, placement, courier)
+        self._notifier = notifier = Notifier(conf, self, "accelsvc-conductor")
+        self.intake = Intake(conf, db, notifier)
+        self.reconciler = Reconciler(conf, db, placement, notifier)
         self._workers = ThreadPoolExecutor(WORKERS, "reconciler")
         self._lock = threading.Lock()
         self._queued: set[int] = set()
@@ -38,15 +38,15 @@ class Conductor:
         rarely = min(600, max(1, conf.conductor.forget_after / 2))
         self._loops = [
             self._dispatcher,
-            Loop("announcer", lambda: announcer.announce(db, nova, courier), POLL_SECONDS),
+            Loop("announcer", lambda: announcer.announce(db, nova, notifier), POLL_SECONDS),
             Loop("expiry", lambda: reaper.expire_unbound(conf, db), rarely),
             Loop("retirement", lambda: retirement.delete_retired(conf, placement), rarely),
         ]
         if nova:
-            self._loops.append(Loop("reaper", reaper.Reaper(conf, db, placement, nova, courier).reap, POLL_SECONDS))
+            self._loops.append(Loop("reaper", reaper.Reaper(conf, db, placement, nova, notifier).reap, POLL_SECONDS))
 
     def start(self) -> None:
-        self._courier.start()
+        self._notifier.start()
         for loop in self._loops:
             loop.start()
 
@@ -54,7 +54,7 @@ class Conductor:
         for loop in self._loops:
             loop.stop()
         self._workers.shutdown(cancel_futures=True)
-        self._courier.stop()
+        self._notifier.stop()
 
     def wake_conductor(self) -> None:
         with self._lock:

@@ -7,7 +7,7 @@ from accelsvc.clients.placement import Node, Placement, is_race
 from accelsvc.clients.session import Refused
 from accelsvc.conductor.retirement import retire
 from accelsvc.model import names, providers
-from accelsvc.model.records import Allocation, Deployable, Provider, Stock
+from accelsvc.model.records import Allocation, Deployable, Inventory, Provider
 
 
 class Tree:
@@ -50,7 +50,9 @@ class Tree:
             self.children[uuid] = self._placement.move(uuid, name, self.root.uuid)
         return None
 
-    def set_inventories(self, changes: dict[str, tuple[Provider, dict[str, Stock]]]) -> dict[str, Provider | Refused]:
+    def set_inventories(
+        self, changes: dict[str, tuple[Provider, dict[str, Inventory]]]
+    ) -> dict[str, Provider | Refused]:
         results: dict[str, Provider | Refused] = {}
         try:
             if len(changes) > 1:

@@ -38,7 +38,7 @@ class Line:
 
 
 @dataclass(frozen=True, slots=True)
-class Figures:
+class Stats:
     capacity: list[Line]
     devices_by_health: Mapping[str, int]
     hosts_by_state: Mapping[str, int]

@@ -65,6 +65,8 @@ class Offer:
     sizes: tuple[Size, ...] = ()  # none for a plain PCI function, one for a type, any for a pool
     pool: Pool | None = None
     blocked: str | None = None  # why it takes no new guest
+    managed: bool = True  # libvirt may rebind a PCI function of this offer to vfio-pci, and back
+    nova_attaches_unmanaged: bool = False  # the operator's word for a Nova without our driver
 
     @property
     def total(self) -> int:
@@ -114,6 +116,7 @@ class Device:
     one_time_use: bool = False
     needs_cleaning: bool = True  # a released place waits for its driver's word
     note: str | None = None  # what an operator should know although the device is offered
+    stateful: bool = False  # it stores a guest's data, as a disk does
 
     @property
     def identity(self) -> tuple[str, str, str]:
@@ -134,7 +137,7 @@ class FileState(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Inventory:
+class HostReport:
     """All that a host has to say. A stored device that it leaves out is missing, unless it is
     among those that the host cannot speak for."""
 

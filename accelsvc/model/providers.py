@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from accelsvc.model import names
 from accelsvc.model.inventory import Device
-from accelsvc.model.records import Deployable, Hold, HoldState, Provider, Stock, StoredDevice
+from accelsvc.model.records import Deployable, Hold, HoldState, Inventory, Provider, StoredDevice
 from accelsvc.model.room import room
 
 # After the root's name: libvirt's name for an mdev parent, such as pci_0000_3b_00_0 or mtty_mtty.
@@ -51,19 +51,19 @@ def traits(device: StoredDevice, deployable: Deployable, actual: Provider) -> fr
 
 def inventories(
     device: StoredDevice, deployable: Deployable, actual: Provider, cleaned: Collection[str] = ()
-) -> dict[str, Stock]:
+) -> dict[str, Inventory]:
     """Whatever is neither free nor covered by an allocation is reserved."""
     offer, space = deployable.offer, room(device, deployable, cleaned)
     bound = guests(device, deployable)
     used_up = deployable.total == 1 and any(hold.one_time for hold in bound)
     shut = not space.fitting or used_up
 
-    def stock(resource_class: str, total: int, free: int, costs: Iterable[int]) -> Stock:
+    def stock(resource_class: str, total: int, free: int, costs: Iterable[int]) -> Inventory:
         needed: defaultdict[str, int] = defaultdict(int)
         for hold, cost in zip(bound, costs, strict=True):
             needed[hold.instance_uuid] += cost
         covered = sum(min(cost, _allocated(actual, instance, resource_class)) for instance, cost in needed.items())
-        return Stock(total, total if shut else min(total, max(0, total - free - covered)), max_unit=total)
+        return Inventory(total, total if shut else min(total, max(0, total - free - covered)), max_unit=total)
 
     places = stock(offer.resource_class, deployable.total, space.open, (1 for _ in bound))
     wanted = {offer.resource_class: places}

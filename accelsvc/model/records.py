@@ -46,7 +46,7 @@ class Hold:
 
 
 @dataclass(frozen=True, slots=True)
-class Stock:
+class Inventory:
     """Placement's inventory of one class."""
 
     total: int
@@ -68,7 +68,7 @@ class Provider:
     """What Placement holds for a provider at one generation."""
 
     generation: int = 0
-    inventories: dict[str, Stock] = field(default_factory=dict)
+    inventories: dict[str, Inventory] = field(default_factory=dict)
     traits: frozenset[str] = frozenset()
     allocations: dict[str, Allocation] = field(default_factory=dict)
 

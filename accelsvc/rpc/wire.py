@@ -10,7 +10,7 @@ from typing import Protocol
 
 import msgspec
 
-from accelsvc.model.inventory import Cleanup, Inventory
+from accelsvc.model.inventory import Cleanup, HostReport
 
 VERSION = "1.0"
 CONDUCTOR_TOPIC = "accelsvc-conductor"
@@ -26,7 +26,7 @@ class Report:
     # was accepted since, which orders reports without trusting a clock.
     turn: int = 0
     interval: float = 60
-    inventory: Inventory | None = None
+    inventory: HostReport | None = None
     # Send these with the digest of a scan that began after the cleaning ended, until a reply
     # no longer lists them.
     cleaned: tuple[str, ...] = ()
@@ -46,5 +46,5 @@ class Conductor(Protocol):
         """Raises `Unavailable` when no conductor answers."""
 
 
-def digest(inventory: Inventory) -> str:
+def digest(inventory: HostReport) -> str:
     return hashlib.sha256(msgspec.json.encode(inventory, order="deterministic")).hexdigest()

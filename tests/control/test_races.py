@@ -86,7 +86,7 @@ def test_a_server_that_nova_always_fails_on_does_not_shield_the_leaks_after_it(m
     nova.put(moved, "another host")
     for _ in range(2):
         rig.pass_time(31)
-        reaper.Reaper(rig.conf, rig.db, Placement(rig.conf), Nova(rig.conf), rig.courier).reap()
+        reaper.Reaper(rig.conf, rig.db, Placement(rig.conf), Nova(rig.conf), rig.notifier).reap()
     assert [len(rig.nova.arqs_of(instance)) for instance in (unknowable, moved)] == [1, 0]
 
 

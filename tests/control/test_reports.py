@@ -4,7 +4,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from accelsvc.model.inventory import FileState, Inventory
+from accelsvc.model.inventory import FileState, HostReport
 from accelsvc.rpc import wire
 from tests.support import hardware
 from tests.support.rig import Host
@@ -13,7 +13,7 @@ RECORDED = sorted(Path(__file__).with_name("recorded").glob("report-*.json"))
 
 
 def whole(host, turn, *devices):
-    inventory = Inventory(devices, root_names=(host.name,))
+    inventory = HostReport(devices, root_names=(host.name,))
     return wire.Report(host.name, "boot-1", wire.digest(inventory), turn, inventory=inventory)
 
 
@@ -84,5 +84,5 @@ def test_a_place_is_not_clean_while_the_same_report_shows_its_mdev(rig):
     host = rig.host(hardware.t4())
     host.delete(host.boot({"resources:VGPU": "1"}))
     (cleanup,) = host.beat().cleanups
-    host.inventory = Inventory((hardware.with_mdevs(hardware.t4(), cleanup.uuid),), root_names=(host.name,))
+    host.inventory = HostReport((hardware.with_mdevs(hardware.t4(), cleanup.uuid),), root_names=(host.name,))
     assert host.beat([cleanup.uuid]).cleanups == host.beat([cleanup.uuid]).cleanups == (cleanup,)

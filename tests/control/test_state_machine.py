@@ -324,7 +324,7 @@ class Histories(RuleBasedStateMachine):
         placement._request = Interrupted(placement._request, tick).__getattr__("__call__")
         self.time.skip(11)  # past the lease of one that crashed
         for host_id in rig.db.run(worklist.due, 1):
-            Reconciler(rig.conf, Interrupted(rig.db, tick), placement, rig.courier).reconcile(host_id)
+            Reconciler(rig.conf, Interrupted(rig.db, tick), placement, rig.notifier).reconcile(host_id)
 
     @initialize(events=BURSTS)
     def begin(self, events):

@@ -7,7 +7,7 @@ import pytest
 
 from accelsvc.agent.reporting import Reporter
 from accelsvc.common import config
-from accelsvc.model.inventory import Inventory
+from accelsvc.model.inventory import HostReport
 from accelsvc.rpc.transport import Bus
 from tests.failures.compute import ALVEO, CARDS, RULES, T4, Compute
 from tests.support.servers import eventually
@@ -63,7 +63,7 @@ def test_a_second_agent_of_that_name_on_the_same_machine_does_not_start(cloud, h
 def test_another_machine_of_that_name_is_refused_while_the_first_reports(cloud, host):
     host.boot(T4)
     bus = Bus(config.load(config.new(), [], [str(host.agent.conf_file)]))
-    reply = Reporter(host.name, "another boot id", bus).report(Inventory(root_names=(host.name,)), whole=True)
+    reply = Reporter(host.name, "another boot id", bus).report(HostReport(root_names=(host.name,)), whole=True)
     assert "another machine" in reply.refusal
     assert "a second machine" in str(host.view()["problems"])
     host.delete(host.boot(ALVEO))

@@ -2,11 +2,11 @@ import pytest
 
 from accelsvc.agent.reporting import Reporter
 from accelsvc.model.errors import Unavailable
-from accelsvc.model.inventory import Inventory
+from accelsvc.model.inventory import HostReport
 from accelsvc.rpc import wire
 from tests.host.agents import Peer
 
-FIRST, SECOND = Inventory(problems=("a",)), Inventory(problems=("b",))
+FIRST, SECOND = HostReport(problems=("a",)), HostReport(problems=("b",))
 
 
 def sent(peer):

@@ -19,9 +19,9 @@ from accelsvc.conductor.reconciler import Reconciler
 from accelsvc.db import tables, worklist
 from accelsvc.db.engine import Database
 from accelsvc.model import profiles
-from accelsvc.model.inventory import Inventory
+from accelsvc.model.inventory import HostReport
 from accelsvc.rpc import wire
-from accelsvc.rpc.courier import Courier
+from accelsvc.rpc.notifier import Notifier
 from tests.support import client
 
 
@@ -60,13 +60,13 @@ class Rig:
         self.service = app.Api(self.conf, self.db, Silence())
         self.admin = client.Accelerator.of(self.service.behind_keystone())
         self.nova = self.admin.via_nova()
-        self.courier = Courier(self.conf, Silence(), "test")
-        self.intake = Intake(self.conf, self.db, self.courier)
+        self.notifier = Notifier(self.conf, Silence(), "test")
+        self.intake = Intake(self.conf, self.db, self.notifier)
         self.restart_conductor()
         self.placement = client.Placement.of(self.conf.placement.endpoint)
 
     def restart_conductor(self):
-        self.reconciler = Reconciler(self.conf, self.db, Placement(self.conf), self.courier)
+        self.reconciler = Reconciler(self.conf, self.db, Placement(self.conf), self.notifier)
 
     def set(self, **options):
         for name, value in options.items():
@@ -108,11 +108,11 @@ class Rig:
         self.verify()
         due = tables.bindings.update().where(tables.bindings.c.check_at.is_not(None))
         self.sql(due.values(check_at=clock.now()))
-        reaper.Reaper(self.conf, self.db, Placement(self.conf), Nova(self.conf), self.courier).reap()
+        reaper.Reaper(self.conf, self.db, Placement(self.conf), Nova(self.conf), self.notifier).reap()
         self.settle()
 
     def announce(self):
-        announcer.announce(self.db, Nova(self.conf), self.courier)
+        announcer.announce(self.db, Nova(self.conf), self.notifier)
 
     def pass_time(self, seconds):
         """Make all that is stored this much older."""
@@ -130,10 +130,10 @@ class Host:
     def __init__(self, rig, name, machine="boot-1"):
         self.rig, self.name, self.root = rig, name, None
         self.reporter = Reporter(name, machine, rig)
-        self.inventory = Inventory(root_names=(name,))
+        self.inventory = HostReport(root_names=(name,))
 
     def report(self, *devices, settle=True, **inventory):
-        self.inventory = Inventory(devices, **{"root_names": self.inventory.root_names} | inventory)
+        self.inventory = HostReport(devices, **{"root_names": self.inventory.root_names} | inventory)
         return self.beat(settle=settle)
 
     def beat(self, cleaned=(), settle=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from accelsvc.agent.reporting import Reporter
-from accelsvc.model.inventory import Inventory
+from accelsvc.model.inventory import HostReport
 from tests.cloud import placement, venv
 from tests.support import hardware
 from tools.benchmark import bench as figures
@@ -21,7 +21,7 @@ CASES = {"First report": FULL, "Unchanged report": FULL, "One card of eight chan
 
 def inventory(host, counts=FULL):
     cards = (hardware.with_offer(hardware.t4(f"0000:{bus:02x}:00.0", 1), limit=n) for bus, n in enumerate(counts, 1))
-    return Inventory(tuple(cards), root_names=(host,))
+    return HostReport(tuple(cards), root_names=(host,))
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from accelsvc.common import clock
 from accelsvc.db import tables
-from accelsvc.model.records import Allocation, Provider, Stock
+from accelsvc.model.records import Allocation, Inventory, Provider
 from accelsvc.rpc import wire
 from tests.support import hardware
 from tools.benchmark import reports
@@ -107,7 +107,7 @@ def _host(number, known, ours, theirs):
         ours["deployables"].append(
             {"id": row_id, "uuid": uuid(DEPLOYABLE, row_id), "device_id": row_id, "name": title, "rp_uuid": provider}
             | {"offer": facts.offers[0], "total": 16, "published_traits": TRAITS, "created_at": now}
-            | {"seen": Provider(GENERATION, {"VGPU": Stock(16, max_unit=16)}, TRAITS, allocations)}
+            | {"seen": Provider(GENERATION, {"VGPU": Inventory(16, max_unit=16)}, TRAITS, allocations)}
         )
         for index, (key, value) in enumerate(zip(("rc", "trait0", "trait1"), ("VGPU", *TRAITS), strict=True)):
             ours["attributes"].append(

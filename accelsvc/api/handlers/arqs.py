@@ -140,7 +140,7 @@ def reachable(call: Call, conn: sa.Connection, uuids: list[str], all_needed: boo
 def start_cleaning(call: Call, released: Released) -> None:
     # A place that needs no cleaning is free already, and Placement shows it once Nova drops the allocation.
     if released.hosts_to_clean:
-        call.courier.wake(agents=released.hosts_to_clean)
+        call.notifier.wake(agents=released.hosts_to_clean)
 
 
 def _delete_each(call: Call, given: list[str]) -> None:

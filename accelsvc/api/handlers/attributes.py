@@ -73,7 +73,7 @@ def create(call: Call, body: NewAttribute) -> Attribute:
         return attributes.add(conn, deployable_id, key, value)
 
     row = call.db.transact(work)
-    call.courier.wake()
+    call.notifier.wake()
     return _view(call, row)
 
 
@@ -88,7 +88,7 @@ def delete(call: Call, uuid: str) -> None:
         attributes.remove(conn, row.id)
 
     call.db.transact(work)
-    call.courier.wake()
+    call.notifier.wake()
 
 
 def _deployable_id(conn: sa.Connection, given: int | str) -> int:

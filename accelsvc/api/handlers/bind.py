@@ -90,7 +90,7 @@ def _counted_bind(call: Call, wishes: dict[str, Wish]) -> None:
         failure = None
     except NoPlace as error:
         failure = "cleaning" if isinstance(error, StillCleaning) else "no_place"
-        call.courier.wake()
+        call.notifier.wake()
         raise
     except Error as error:
         failure = "invalid" if error.status < 500 else failure
@@ -109,7 +109,7 @@ def _bind(call: Call, wishes: dict[str, Wish], deadline: float) -> None:
                 start_cleaning(call, call.db.transact(arqs.release_instance, instance, keep=wishes.keys()))
         elif outcome.refusal is None:
             if outcome.urgent:
-                call.courier.wake()
+                call.notifier.wake()
             return
         elif isinstance(outcome.refusal, StillCleaning) and time.monotonic() + pause < deadline:
             time.sleep(pause)

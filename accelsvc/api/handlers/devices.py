@@ -141,7 +141,7 @@ def _views(conn: sa.Connection, call: Call, filters: Mapping[str, object], page:
 
 
 def _announce(call: Call, action: str, row: Row, body: Reason, **details: object) -> None:
-    call.courier.wake()
+    call.notifier.wake()
     facts = {"uuid": row.uuid, "hostname": row.hostname, "address": row.address, "reason": body.reason} | details
-    call.courier.notify(f"device.{action}", facts)
+    call.notifier.notify(f"device.{action}", facts)
     LOG.warning("Device %s by %s: %s", action, call.who, facts)

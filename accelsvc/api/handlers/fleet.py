@@ -13,7 +13,7 @@ from accelsvc.api.fields import Line, NextLinks, Paged, Query, uuid_in_path
 from accelsvc.api.handlers import devices as device_views
 from accelsvc.api.handlers import hosts as host_views
 from accelsvc.common import metrics
-from accelsvc.db import bindings, devices, figures
+from accelsvc.db import bindings, devices, stats
 from accelsvc.db import usage as usage_queries
 from accelsvc.model import capacity as tallies
 from accelsvc.model.capacity import Places
@@ -76,7 +76,7 @@ class Explanation(Struct):
 def capacity(call: Call, query: CapacityQuery) -> Capacity:
     """Add up places by model and type."""
     filters = {"hostname": query.hostname, "model": query.model}
-    return Capacity(call.db.run(figures.capacity, call.up_since, filters).lines())
+    return Capacity(call.db.run(stats.capacity, call.up_since, filters).lines())
 
 
 def explain(call: Call, uuid: str) -> Explanation:
@@ -102,7 +102,7 @@ def usage(call: Call, query: UsageQuery) -> Usages:
 
 def scrape(call: Call) -> webob.Response:
     """Give the Prometheus metrics of the whole cloud."""
-    text = prometheus_client.generate_latest(metrics.registry(lambda: call.db.run(figures.snapshot, call.up_since)))
+    text = prometheus_client.generate_latest(metrics.registry(lambda: call.db.run(stats.snapshot, call.up_since)))
     return webob.Response(text, content_type="text/plain; version=0.0.4", charset="utf-8")
 
 

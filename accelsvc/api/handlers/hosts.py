@@ -52,7 +52,7 @@ def show(call: Call, name: str) -> Host:
 
 def rescan(call: Call, name: str) -> None:
     """Have the agent scan and report in full, and the conductor compare the host with Placement."""
-    call.courier.wake(agents=[call.db.transact(hosts.ask_for_rescan, name).name])
+    call.notifier.wake(agents=[call.db.transact(hosts.ask_for_rescan, name).name])
 
 
 def disable(call: Call, name: str, body: Reason = NO_REASON) -> None:
@@ -94,7 +94,7 @@ def _view(row: Row) -> Host:
 
 
 def _announce(call: Call, action: str, row: Row, body: Reason) -> None:
-    call.courier.wake()
+    call.notifier.wake()
     facts = {"host": row.name, "hostname": row.hostname, "reason": body.reason}
-    call.courier.notify(f"host.{action}", facts)
+    call.notifier.notify(f"host.{action}", facts)
     LOG.warning("Host %s by %s: %s", action, call.who, facts)

@@ -13,10 +13,10 @@ from accelsvc.db import audit as queries
 from accelsvc.db import hosts
 from accelsvc.db.engine import Database
 from accelsvc.manage.audit.findings import Finding
-from accelsvc.rpc.courier import Courier
+from accelsvc.rpc.notifier import Notifier
 
 
-class _NoBroker(Courier):
+class _NoBroker(Notifier):
     """A running conductor finds the work in the database, and wakes the agents."""
 
     def __init__(self) -> None:
@@ -28,8 +28,8 @@ class _NoBroker(Courier):
 
 def mend(conf: cfg.ConfigOpts, db: Database, placement: Placement, nova: Nova | None, found: list[Finding]) -> None:
     """`nova` must see every server."""
-    courier = _NoBroker()
-    reconciler = Reconciler(conf, db, placement, courier)
+    notifier = _NoBroker()
+    reconciler = Reconciler(conf, db, placement, notifier)
     names, subjects = {finding.host for finding in found}, {finding.subject for finding in found}
 
     def reconcile(host_id: int) -> None:
@@ -44,5 +44,5 @@ def mend(conf: cfg.ConfigOpts, db: Database, placement: Placement, nova: Nova | 
         suspects = [row for row in db.run(queries.bound_on, host.id) if row.check_at and row.arq_uuid in subjects]
         if nova and suspects:
             for binding in suspects:
-                Reaper(conf, db, placement, nova, courier).judge(binding)
+                Reaper(conf, db, placement, nova, notifier).judge(binding)
             reconcile(host.id)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from accelsvc.conductor.tree import Tree
 from accelsvc.manage.audit.findings import Finding
 from accelsvc.model import providers
-from accelsvc.model.records import Deployable, Provider, Stock, StoredDevice
+from accelsvc.model.records import Deployable, Inventory, Provider, StoredDevice
 
 RECONCILE = "audit --fix, or wait for the conductor. If it stays, `openstack accelerator host show` has the cause."
 
@@ -71,7 +71,7 @@ def _trait_changes(actual: frozenset[str], wanted: frozenset[str]) -> Iterator[s
             yield f"it {relation} {', '.join(sorted(traits))}"
 
 
-def _stock_changes(actual: Mapping[str, Stock], wanted: Mapping[str, Stock]) -> Iterator[str]:
+def _stock_changes(actual: Mapping[str, Inventory], wanted: Mapping[str, Inventory]) -> Iterator[str]:
     for name in sorted(actual.keys() | wanted.keys()):
         if name not in actual or name not in wanted:
             yield f"it {'lacks' if name in wanted else 'should not have'} {name}"

@@ -15,23 +15,23 @@ from accelsvc.common.service import Loop
 MAX_WAITING = 10_000  # notifications; the oldest give way while the broker is down
 
 
-class Bell(Protocol):
+class Waker(Protocol):
     def wake_conductor(self) -> None: ...
 
     def wake_agent(self, host: str) -> None: ...
 
 
-class Courier:
+class Notifier:
     """Nothing here is promised: what matters is in the database, and timers find it there."""
 
-    def __init__(self, conf: cfg.ConfigOpts, bell: Bell, service: str) -> None:
-        self._bell = bell
+    def __init__(self, conf: cfg.ConfigOpts, waker: Waker, service: str) -> None:
+        self._waker = waker
         self._lock = threading.Lock()
         self._conductor = False
         self._agents: set[str] = set()
         self._news: deque[tuple[str | None, str, Any]] = deque(maxlen=MAX_WAITING)
-        self._notifier = _notifier(conf, f"{service}:{conf.host}")
-        self.notifies = self._notifier is not None
+        self._publisher = _publisher(conf, f"{service}:{conf.host}")
+        self.notifies = self._publisher is not None
         self._waking = Loop("wake-ups", self._send_wake_ups, None, spacing=0.02)
         self._notifying = Loop("notifications", self._send_news, None)
 
@@ -58,16 +58,16 @@ class Courier:
         with self._lock:
             conductor, agents, self._conductor, self._agents = self._conductor, self._agents, False, set()
         if conductor:
-            self._bell.wake_conductor()
+            self._waker.wake_conductor()
         for host in agents:
-            self._bell.wake_agent(host)
+            self._waker.wake_agent(host)
 
     def _send_news(self) -> None:
         while self._news:
             request_id, event, payload = self._news.popleft()
-            self._notifier.info({"request_id": request_id}, event, payload)
+            self._publisher.info({"request_id": request_id}, event, payload)
 
 
-def _notifier(conf: cfg.ConfigOpts, publisher: str) -> Any:
+def _publisher(conf: cfg.ConfigOpts, publisher: str) -> Any:
     notifier = messaging.Notifier(messaging.get_notification_transport(conf), publisher)
     return notifier if set(conf.oslo_messaging_notifications.driver) - {"noop"} else None

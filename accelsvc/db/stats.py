@@ -1,4 +1,4 @@
-"""Figures over the whole cloud: capacity, and what the metrics show."""
+"""Stats over the whole cloud: capacity, and what the metrics show."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from accelsvc.db import hosts as host_queries
 from accelsvc.db import paging
 from accelsvc.db.engine import Row, Stale
 from accelsvc.db.tables import counters, devices
-from accelsvc.model.capacity import Figures, Tally
+from accelsvc.model.capacity import Stats, Tally
 from accelsvc.model.records import StoredDevice
 
 
@@ -34,14 +34,14 @@ def capacity(conn: sa.Connection, up_since: datetime, filters: Mapping[str, obje
     return tally
 
 
-def snapshot(conn: sa.Connection, up_since: datetime) -> Figures:
+def snapshot(conn: sa.Connection, up_since: datetime) -> Stats:
     tally, health = Tally(), Counter[str]()
     for row, device in all_devices(conn, up_since):
         tally.add(device)
         health[row.health] += 1
     hosts = host_queries.listing(conn, up_since, {})
     oldest = conn.scalar(sa.select(sa.func.min(devices.c.dirty_since)))
-    return Figures(
+    return Stats(
         capacity=tally.lines(),
         devices_by_health=health,
         hosts_by_state=Counter(host.state for host in hosts),
