@@ -1,1 +1,1 @@
-"""Options, request context, service start and stop, metrics."""
+"""Options, request context, service start and stop, back-off, metrics."""
