@@ -10,16 +10,18 @@ from keystonemiddleware import auth_token
 from oslo_config import cfg
 from oslo_middleware import http_proxy_to_wsgi
 
-from accelsvc.api import decoding, dispatch
+from accelsvc.api import decoding, dispatch, server
 from accelsvc.api.call import Runtime
 from accelsvc.api.policy import Policy
 from accelsvc.api.routes import ROUTES
+from accelsvc.api.waiting import WaitingRooms
 from accelsvc.clients import session
 from accelsvc.clients.placement import Placement
 from accelsvc.common import config
 from accelsvc.common.metrics import BindCounts
 from accelsvc.common.service import Loop
 from accelsvc.db import engine, stats
+from accelsvc.model.errors import Error, Invalid, TooLarge
 from accelsvc.rpc.notifier import Notifier, Waker
 
 AUTH = "keystone_authtoken"
@@ -55,13 +57,14 @@ class _Authentication(auth_token.AuthProtocol):  # type: ignore[misc]
 class Api:
     """One process's application, with the threads behind it."""
 
-    def __init__(self, conf: cfg.ConfigOpts, db: engine.Database, waker: Waker) -> None:
+    def __init__(self, conf: cfg.ConfigOpts, db: engine.Database, waker: Waker, threads: int = server.THREADS) -> None:
+        """`threads` is the number of requests that the server runs at once in this process."""
         self._conf, counts = conf, BindCounts()
         self._notifier = Notifier(conf, waker, "accelsvc-api")
         placement = Placement(conf) if session.is_configured(conf, "placement") else None
         service_roles = frozenset(conf[AUTH].service_token_roles)
         self.routes: WSGIApplication = dispatch.Application(
-            Runtime(conf, db, self._notifier, Policy(conf), placement, counts, service_roles)
+            Runtime(conf, db, self._notifier, Policy(conf), placement, counts, service_roles, WaitingRooms(threads))
         )
         self._counting = Loop("metrics", lambda: counts.hand_over(lambda n: db.transact(stats.add_counts, n)), 2)
 
@@ -91,9 +94,9 @@ class Api:
         def gate(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
             length = environ.get("CONTENT_LENGTH") or "0"
             if not (length.isascii() and length.isdigit() and len(length) <= sys.int_info.default_max_str_digits):
-                return _refuse(400, "Content-Length: not a number", environ, start_response)
+                return _refuse(Invalid("Content-Length: not a number"), environ, start_response)
             if int(length) > decoding.MAX_BODY:
-                return _refuse(413, decoding.TOO_LARGE, environ, start_response, unread=int(length))
+                return _refuse(TooLarge(decoding.TOO_LARGE), environ, start_response, unread=int(length))
             is_public = environ.get("PATH_INFO", "").removesuffix("/") in PUBLIC
             return (self.routes if is_public else guarded)(environ, start_response)
 
@@ -103,8 +106,8 @@ class Api:
         return gate
 
 
-def _refuse(status: int, text: str, environ: Any, start_response: StartResponse, unread: int = 0) -> Iterator[bytes]:
-    yield from dispatch.failure(status, text)(environ, start_response)
+def _refuse(error: Error, environ: Any, start_response: StartResponse, unread: int = 0) -> Iterator[bytes]:
+    yield from dispatch.failure(error)(environ, start_response)
     # A client that is still sending would get a reset in place of the answer.
     unread = min(unread, MOST_DISCARDED)
     while unread > 0 and (piece := environ["wsgi.input"].read(min(unread, 65536))):

@@ -10,11 +10,12 @@ from oslo_config import cfg
 from oslo_context.context import RequestContext
 
 from accelsvc.api.policy import Policy
+from accelsvc.api.waiting import WaitingRooms
 from accelsvc.clients.placement import Placement
 from accelsvc.common import clock
 from accelsvc.common.metrics import BindCounts
 from accelsvc.db.engine import Database
-from accelsvc.model.errors import Forbidden
+from accelsvc.model.errors import Code, Forbidden
 from accelsvc.rpc.notifier import Notifier
 
 
@@ -27,6 +28,7 @@ class Runtime:
     placement: Placement | None
     bind_counts: BindCounts
     service_roles: frozenset[str]
+    waiting: WaitingRooms
 
 
 class Call:
@@ -57,7 +59,10 @@ class Call:
 
     def require_service_token(self, what: str) -> None:
         if not self.has_service_token:
-            raise Forbidden(f"{what} requires a service token: set send_service_user_token in Nova's [service_user]")
+            raise Forbidden(
+                f"{what} requires a service token: set send_service_user_token in Nova's [service_user]",
+                Code.SERVICE_TOKEN_REQUIRED,
+            )
 
     def resource_fields(
         self, collection: str, uuid: str, created_at: datetime, updated_at: datetime | None

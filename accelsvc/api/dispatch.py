@@ -12,7 +12,7 @@ from oslo_context.context import RequestContext
 from accelsvc.api import decoding, fields, route, versions
 from accelsvc.api.call import Call, Runtime
 from accelsvc.api.routes import ROUTES
-from accelsvc.model.errors import Error, Invalid, NotFound
+from accelsvc.model.errors import Code, Error, Invalid, MethodNotAllowed, NotFound
 
 LOG = logging.getLogger(__name__)
 TABLE = route.by_shape(ROUTES)
@@ -23,10 +23,11 @@ _RANGE = [
 ]
 
 
-def failure(status: int, text: str) -> webob.Response:
+def failure(error: Error) -> webob.Response:
     """Cyborg's shape, which clients dig the text out of."""
-    fault = {"faultcode": "Server" if status >= 500 else "Client", "faultstring": text, "debuginfo": None}
-    return _response(status, {"error_message": msgspec.json.encode(fault).decode()})
+    blame = "Server" if error.status >= 500 else "Client"
+    fault = {"faultcode": blame, "faultstring": str(error), "debuginfo": None, "code": error.code}
+    return _response(error.status, {"error_message": msgspec.json.encode(fault).decode()})
 
 
 class Application(pecan.core.ExplicitPecan):  # type: ignore[misc]
@@ -51,11 +52,11 @@ class _Controller:
             version = versions.parse(request.environ.get("HTTP_OPENSTACK_API_VERSION", ""))
             response = self._answer(Call(self._runtime, request, caller, version))
         except Error as error:
-            response = failure(error.status, str(error))
+            response = failure(error)
             LOG.info("%s %r: %d %r", request.method, request.environ.get("PATH_INFO"), error.status, str(error))
         except Exception:
             LOG.exception("%s %r failed", request.method, request.environ.get("PATH_INFO"))
-            response = failure(500, f"the service failed; its log has the cause under {caller.request_id}")
+            response = failure(Error(f"the service failed; its log has the cause under {caller.request_id}"))
         response.headerlist += [*_RANGE, ("x-openstack-request-id", caller.request_id)]
         if version is not None:
             response.headerlist.append((versions.HEADER, f"{versions.SERVICE} {versions.text(version)}"))
@@ -65,10 +66,10 @@ class _Controller:
         request = call.request
         shape, names = route.split(_path(request))
         if shape not in TABLE or not all(names):
-            raise NotFound("there is no such route")
+            raise NotFound("there is no such route", Code.UNKNOWN_ROUTE)
         found = TABLE[shape].get("GET" if request.method == "HEAD" else request.method)
         if found is None:
-            response = failure(405, f"this route takes {', '.join(TABLE[shape])}")
+            response = failure(MethodNotAllowed(f"this route takes {', '.join(TABLE[shape])}"))
             response.allow = list(TABLE[shape])
             return response
         versions.require(call.version, found.since, f"{found.method} {found.path}")

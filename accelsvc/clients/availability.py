@@ -51,7 +51,7 @@ def _group_obstacle(placement: Placement, group: Group) -> str | None:
         if _fits(placement, [group]):
             return None
     except Refused as error:
-        for key in [*amounts, *traits] if error.code == 400 else ():
+        for key in [*amounts, *traits] if error.http_status == 400 else ():
             kind, _, name = key.partition(":")
             if not placement.knows("traits" if kind == "trait" else "resource_classes", name):
                 return f"no device has had the {'trait' if kind == 'trait' else 'class'} {name}"

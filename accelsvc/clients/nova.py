@@ -42,7 +42,7 @@ class Nova:
             found: dict[str, Any] = self._service.request("GET", f"/servers/{uuid}")["server"]
         except Refused as error:
             # A proxy, or a wrong endpoint, also answers 404.
-            if error.code == 404 and "itemNotFound" in error.body and uuid in error.body:
+            if error.http_status == 404 and "itemNotFound" in error.body and uuid in error.body:
                 return None
             raise
         hypervisor = "OS-EXT-SRV-ATTR:hypervisor_hostname"

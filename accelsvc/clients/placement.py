@@ -25,7 +25,7 @@ class Node:
 
 def is_race(error: Refused) -> bool:
     """Somebody wrote the provider after we read it."""
-    return error.code == 409 and "placement.concurrent_update" in error.body
+    return error.http_status == 409 and "placement.concurrent_update" in error.body
 
 
 class Placement:
@@ -63,7 +63,7 @@ class Placement:
             body = {"uuid": uuid, "name": name, "parent_provider_uuid": parent}
             return msgspec.convert(self._request("POST", "/resource_providers", body), Node)
         except Refused as error:
-            if error.code != 409 or not self.providers(uuid=uuid):
+            if error.http_status != 409 or not self.providers(uuid=uuid):
                 raise
         return self.move(uuid, name, parent)
 
@@ -75,7 +75,7 @@ class Placement:
         try:
             self._request("DELETE", f"/resource_providers/{uuid}")
         except Refused as error:
-            if error.code != 404:
+            if error.http_status != 404:
                 raise
 
     def set_traits(self, uuid: str, provider: Provider, traits: frozenset[str]) -> Provider:
@@ -122,7 +122,7 @@ class Placement:
         try:
             self._request("GET", f"/{collection}/{name}")
         except Refused as error:
-            if error.code != 404:
+            if error.http_status != 404:
                 raise
             return False
         return True
@@ -135,7 +135,7 @@ class Placement:
         try:
             return write()
         except Refused as error:
-            if error.code != 400 or not remembered:
+            if error.http_status != 400 or not remembered:
                 raise
         self._define(remembered)
         return write()

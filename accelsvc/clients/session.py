@@ -15,9 +15,9 @@ SERVICE_TYPES = {"placement": "placement", "nova": "compute"}
 class Refused(Unavailable):
     """The service answered, with an error."""
 
-    def __init__(self, service: str, request: str, code: int, body: bytes) -> None:
-        self.code, self.body = code, body.decode(errors="replace")
-        super().__init__(f"{service} answered {code} to {request}: {' '.join(self.body.split())[:400]}")
+    def __init__(self, service: str, request: str, http_status: int, body: bytes) -> None:
+        self.http_status, self.body = http_status, body.decode(errors="replace")
+        super().__init__(f"{service} answered {http_status} to {request}: {' '.join(self.body.split())[:400]}")
 
 
 def options(section: str) -> list[cfg.Opt]:

@@ -97,7 +97,7 @@ class Tree:
                     shut = {name: replace(stock, reserved=stock.total) for name, stock in provider.inventories.items()}
                     self._placement.set_inventories(uuid, provider, shut)
             except Refused as error:
-                if error.code != 409 or is_race(error):  # the next pass sees what has changed
+                if error.http_status != 409 or is_race(error):  # the next pass sees what has changed
                     raise
             stuck.append(node.name)
         return stuck

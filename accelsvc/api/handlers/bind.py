@@ -86,7 +86,7 @@ def _counted_bind(call: Call, wishes: dict[str, Wish]) -> None:
     began = time.monotonic()
     failure: str | None = "error"
     try:
-        _bind(call, wishes, began + CLEANING_WAIT_SECONDS)
+        call.runtime.waiting.for_host.retry(lambda: _bind(call, wishes), StillCleaning, CLEANING_WAIT_SECONDS)
         failure = None
     except NoPlace as error:
         failure = "cleaning" if isinstance(error, StillCleaning) else "no_place"
@@ -99,8 +99,7 @@ def _counted_bind(call: Call, wishes: dict[str, Wish]) -> None:
         call.runtime.bind_counts.observe(time.monotonic() - began, failure)
 
 
-def _bind(call: Call, wishes: dict[str, Wish], deadline: float) -> None:
-    pause = 0.02
+def _bind(call: Call, wishes: dict[str, Wish]) -> None:
     while True:
         outcome = call.db.transact(binder.bind, wishes, call.caller.project_id, call.is_admin)
         if outcome.leftovers:
@@ -111,8 +110,5 @@ def _bind(call: Call, wishes: dict[str, Wish], deadline: float) -> None:
             if outcome.urgent:
                 call.notifier.wake()
             return
-        elif isinstance(outcome.refusal, StillCleaning) and time.monotonic() + pause < deadline:
-            time.sleep(pause)
-            pause = min(1.5 * pause, 0.25)
         else:
             raise outcome.refusal

@@ -88,7 +88,8 @@ def check(call: Call, profile: str) -> Availability:
     groups = _find(call, profile).groups
     if call.runtime.placement is None:
         return Availability("unknown", "the API has no [placement] credentials")
-    return availability.check(call.runtime.placement, groups)
+    with call.runtime.waiting.for_placement.enter():
+        return availability.check(call.runtime.placement, groups)
 
 
 def _find(call: Call, profile: str) -> Row:
