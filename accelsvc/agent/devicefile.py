@@ -19,7 +19,7 @@ MAX_BYTES = 4 * 2**20
 _MIG_SLOTS = 16
 _AMOUNT = Number(1, 2**31 - 1)
 _KEYS_OF_AN_EXCLUDE = {"exclude", "reason", "hosts", "match", "driver"}
-_KEYS_OF_SOME_DRIVERS = {"type", "split", "pool", "geometry", "physical_network", "unmanaged", "options"}
+_KEYS_OF_SOME_DRIVERS = {"type", "split", "pool", "geometry", "physical_network", "managed", "unmanaged", "options"}
 _CLASSES_OF_SERVERS = ("VCPU", "PCPU", "MEMORY_MB", "DISK_GB")
 
 
@@ -150,7 +150,8 @@ _RULE = Record(
         "traits": (Some(Text(_trait), may_be_empty=True), "Published besides the driver's traits."),
         "physical_network": (Text(numeric=True), "For Neutron ports. Also published as a trait."),
         "one_time_use": (Flag(), "Withhold a place after each guest, until an operator clears it."),
-        "unmanaged": (Flag(), "This cloud's Nova attaches NVIDIA vendor-VFIO VFs with managed='no'."),
+        "managed": (Flag(), "False if libvirt must not rebind the function. It must then be on a VFIO driver."),
+        "unmanaged": (Flag(), "This host's Nova attaches unmanaged functions, though it lacks accelsvc's driver."),
         "options": (Table(Text(), Text(numeric=True)), "Settings for a driver of another package."),
     }
 )
@@ -183,7 +184,8 @@ _FILE = Record(
 
 
 def _rule(number: int, values: dict[str, Any], installed: list[str]) -> Rule:
-    rule, given = Rule(number, **values), {key for key, value in values.items() if value}
+    rule = Rule(number, **values)
+    given = {key for key, value in values.items() if value != getattr(Rule(), key)}
     if rule.driver and rule.driver not in installed:
         raise Misconfigured(f"unknown driver {rule.driver!r}; {nearest(rule.driver, installed)}")
     if rule.exclude:

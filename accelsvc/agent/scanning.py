@@ -10,15 +10,14 @@ import msgspec
 from accelsvc.agent import selection
 from accelsvc.agent.selection import Choice
 from accelsvc.drivers import cards, registry
-from accelsvc.drivers.base import Candidate, Driver, Host, Misconfigured
+from accelsvc.drivers.base import UNPREPARED, Candidate, Driver, Host, Misconfigured
 from accelsvc.drivers.cards import withheld
 from accelsvc.drivers.sysfs import Sysfs
 from accelsvc.model import names, pci
-from accelsvc.model.inventory import MAX_DEVICES, MAX_PLACES, Device, Health
+from accelsvc.model.inventory import MAX_DEVICES, BlockedCode, Device, Health, Identity
 from accelsvc.model.rules import Rule
 
 LOG = logging.getLogger(__name__)
-_MAX_NAME = 64
 # Bridges, system peripherals and performance counters: a server has hundreds, and none is a plug-in card.
 _CHIPSET_CLASSES = ("06", "08", "1101")
 
@@ -30,7 +29,7 @@ class Scan:
     problems: list[str] = field(default_factory=list)
     failed_drivers: list[str] = field(default_factory=list)
     failed_addresses: list[str] = field(default_factory=list)
-    unselected: list[tuple[str, str, str]] = field(default_factory=list)
+    unselected: list[Identity] = field(default_factory=list)
 
 
 class Scanner:
@@ -63,7 +62,7 @@ class Scanner:
         scan.problems += _stray_marks(marks, scan.devices)
         with suppress(OSError):  # a driver that needs sysfs has reported it
             scan.unselected = [
-                (card.address, card.vendor_id, card.product_id)
+                Identity(card.address, card.vendor_id, card.product_id)
                 for card in cards.candidates(self._host.sysfs)
                 if not (card.error or card.card or card.address in scan.rules)
                 and not card.pci_class.startswith(_CHIPSET_CLASSES)
@@ -154,23 +153,12 @@ def _stray_marks(marks: Mapping[str, str], devices: list[Device]) -> list[str]:
 
 def _checked(device: Device, choice: Choice) -> Device:
     """The conductor would refuse the host's whole report for one driver's mistake."""
-    device = replace(device, driver=choice.driver, address=choice.address)
+    # A driver may give just the documented sentence. From here on only the code counts.
+    places = (replace(p, blocked_code=BlockedCode.UNPREPARED) if p.blocked == UNPREPARED else p for p in device.places)
+    device = replace(device, driver=choice.driver, address=choice.address, places=tuple(places))
     device = msgspec.json.decode(msgspec.json.encode(device), type=Device)
-    keys = [place.key for place in device.places]
-    if len(keys) > MAX_PLACES:
-        raise ValueError(f"it has {len(keys)} places, and the limit is {MAX_PLACES}")
-    if len(set(keys)) < len(keys) or len({offer.key for offer in device.offers}) < len(device.offers):
-        raise ValueError("two of its places or offers have the same key")
-    if long := [name for name in (device.address, *keys) if not 0 < len(name) <= _MAX_NAME]:
-        raise ValueError(f"the name {long[0]!r} does not have 1 to {_MAX_NAME} characters")
-    if device.health is not Health.OK and not device.reason:
-        raise ValueError(f"its driver calls it {device.health} without a reason")
-    for offer in device.offers:
-        if not names.is_resource_class(offer.resource_class):
-            raise ValueError(f"{offer.resource_class!r} is not a resource class")
-        for trait in (*offer.traits, *offer.extra_traits):
-            if trait in names.NOVA_TRAITS or not names.is_trait(trait):
-                raise ValueError(f"{trait!r} is not a trait that a device can have")
+    if defect := device.defect():
+        raise ValueError(defect)
     return device
 
 
@@ -178,7 +166,9 @@ def _block_places(device: Device, reasons: Mapping[str, str]) -> Device:
     hit = [place for place in device.places if place.key in reasons]
     if not hit:
         return device
-    places = tuple(replace(place, blocked=reasons.get(place.key, place.blocked)) for place in device.places)
+    places = tuple(
+        replace(p, blocked=reasons[p.key], blocked_code=None) if p.key in reasons else p for p in device.places
+    )
     device = replace(device, places=places)
     return withheld(device, reasons[hit[0].key]) if len(hit) == len(places) else device
 

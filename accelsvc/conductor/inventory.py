@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from accelsvc.db import attributes, bindings, deployables, devices
 from accelsvc.db.engine import Row
 from accelsvc.model import names
-from accelsvc.model.inventory import Device, FileState, Health, HostReport, Offer
+from accelsvc.model.inventory import Device, FileState, Health, HostReport, Identity, Offer
 from accelsvc.model.records import HoldState, StoredDevice
 
 
@@ -110,7 +110,7 @@ def _catch_late_mdevs(conn: sa.Connection, device: StoredDevice, facts: Device) 
 
 
 def _hand_over_holds(
-    conn: sa.Connection, device: StoredDevice, inventory: HostReport, ids: dict[tuple[str, str, str], int]
+    conn: sa.Connection, device: StoredDevice, inventory: HostReport, ids: dict[Identity, int]
 ) -> None:
     """A function that was a device of its own, as each VF is to Cyborg, is now a place of its card.
 

@@ -12,6 +12,7 @@ from accelsvc.model.rules import Rule
 
 # The `blocked` of a place that waits for `Driver.prepare`.
 UNPREPARED = "the agent has yet to prepare it"
+OPEN = "a guest has it open"
 
 
 class Misconfigured(Exception):
@@ -56,7 +57,7 @@ class Candidate:
 class Driver(ABC):
     """One instance lives as long as the agent. `clean` runs in threads of its own, the rest in one other."""
 
-    # Which of type, split, pool, geometry, physical_network, unmanaged and options its rules may have.
+    # Which of type, split, pool, geometry, physical_network, managed, unmanaged and options its rules may have.
     keys: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, host: Host) -> None:

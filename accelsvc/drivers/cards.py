@@ -45,6 +45,7 @@ def identify(card: Function) -> Device:
         type=next((name for prefix, name in _TYPES.items() if card.pci_class.startswith(prefix)), "PCI"),
         model=model_name(card.vendor_id, card.product_id),
         numa_node=card.numa_node,
+        stateful=card.is_storage,
     )
     if card.is_off_the_bus:
         return withheld(device, "it has fallen off the PCI bus", Health.UNHEALTHY)

@@ -10,8 +10,6 @@ from accelsvc.model import names, pci
 from accelsvc.model.inventory import Cleanup, Device, Size
 from accelsvc.model.rules import Match, Rule
 
-_NOT_PCI = "Nova 34's libvirt driver cannot attach an mdev whose parent is not a PCI device"
-
 
 class MdevDriver(Driver):
     keys = frozenset({"type", "split", "pool"})
@@ -42,7 +40,7 @@ class MdevDriver(Driver):
     def identify(self, address: str) -> Device:
         if pci.is_address(address):
             return cards.identify(self.host.sysfs.function(address))
-        return Device("mdev", address, type="MDEV", model=address, note=_NOT_PCI)
+        return Device("mdev", address, type="MDEV", model=address)
 
     def describe(self, address: str, selected: Sequence[Candidate], rule: Rule) -> Device:
         device = self.identify(address)

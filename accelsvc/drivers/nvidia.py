@@ -13,7 +13,7 @@ from accelsvc.model.rules import Cost, Rule
 
 
 class NvidiaDriver(Driver):
-    keys = frozenset({"type", "split", "pool", "geometry", "unmanaged"})
+    keys = frozenset({"type", "split", "pool", "geometry", "managed", "unmanaged"})
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -22,7 +22,9 @@ class NvidiaDriver(Driver):
     @classmethod
     def check(cls, rule: Rule) -> None:
         check_addresses(rule)
-        if rule.unmanaged and not (rule.type and rule.count):
+        if not rule.wants_types:
+            passthrough.check(rule)
+        elif rule.unmanaged and not (rule.type and rule.count):
             raise Misconfigured("unmanaged needs a type and a count: sysfs does not say how many a card takes")
         if rule.pool and (rule.pool.memory_mb or any(cost != Cost() for cost in rule.pool.types.values())):
             raise Misconfigured("pool: the sizes of an NVIDIA card come from sysfs, so list only its types")

@@ -4,11 +4,16 @@ import os
 from dataclasses import replace
 
 from accelsvc.drivers import cards
-from accelsvc.drivers.base import NotClean
+from accelsvc.drivers.base import OPEN, Misconfigured, NotClean
 from accelsvc.drivers.sysfs import Function, Sysfs, listing
 from accelsvc.model import pci
-from accelsvc.model.inventory import OPEN, Device, Occupant, Offer, Place
+from accelsvc.model.inventory import BlockedCode, Device, Occupant, Offer, Place
 from accelsvc.model.rules import Rule
+
+
+def check(rule: Rule) -> None:
+    if rule.unmanaged and rule.managed:
+        raise Misconfigured("unmanaged says only what Nova can do; to keep libvirt from rebinding, add managed: false")
 
 
 def describe(
@@ -18,20 +23,18 @@ def describe(
     network = {"physical_network": rule.physical_network} if rule.physical_network else {}
     obstacles = [_obstacle(sysfs, function, rule) for function in functions]
     places = tuple(
-        Place(
-            function.address,
-            pci.handle_fields(function.address) | network,
-            blocked=obstacle or (OPEN if _in_use(sysfs, function) else None),
-        )
-        for function, obstacle in zip(functions, obstacles, strict=True)
+        _place(sysfs, function, network, obstacle) for function, obstacle in zip(functions, obstacles, strict=True)
     )
     occupants = tuple(
         Occupant(name, mdev.uuid, mdev.type_id, offer=None)
         for name in (card.address, *card.vfs)
         for mdev in sysfs.parent(name).mdevs()
     )
-    offer = Offer(resource_class, "PCI", len(places), traits=traits)
-    device = replace(cards.identify(card), places=places, offers=(offer,), occupants=occupants)
+    offer = Offer(
+        resource_class, "PCI", len(places), traits=traits, managed=rule.managed, nova_attaches_unmanaged=rule.unmanaged
+    )
+    stateful = any(function.is_storage for function in functions)
+    device = replace(cards.identify(card), places=places, offers=(offer,), occupants=occupants, stateful=stateful)
     if occupants:
         first = occupants[0]
         return cards.withheld(device, f"it serves mdevs, such as {first.uuid} on {first.place}")
@@ -57,8 +60,11 @@ def main_function(sysfs: Sysfs, function: Function) -> Function | None:
     return next((mate for mate in mates if mate.is_accelerator and mate.address.startswith(slot)), None)
 
 
-def _in_use(sysfs: Sysfs, function: Function) -> bool:
-    return any(member.is_open for member in (function, *sysfs.group_mates(function)))
+def _place(sysfs: Sysfs, function: Function, network: dict[str, str], obstacle: str | None) -> Place:
+    place = Place(function.address, pci.handle_fields(function.address) | network, blocked=obstacle)
+    if not obstacle and any(member.is_open for member in (function, *sysfs.group_mates(function))):
+        return replace(place, blocked=OPEN, blocked_code=BlockedCode.OPEN)
+    return place
 
 
 def _obstacle(sysfs: Sysfs, function: Function, rule: Rule) -> str | None:
@@ -80,11 +86,16 @@ def _obstacle(sysfs: Sysfs, function: Function, rule: Rule) -> str | None:
     mates = sysfs.group_mates(function)
     if in_the_way := [f"{mate.address} ({mate.driver})" for mate in mates if _is_on_host_driver(mate)]:
         return f"its IOMMU group has functions on host drivers: {', '.join(in_the_way)}; bind them to vfio-pci"
+    if not rule.managed and not function.is_on_vfio:
+        return (
+            f"it is on {function.driver or 'no driver'}, and with managed: false libvirt will not rebind it; "
+            "bind it to vfio-pci or a VFIO variant driver"
+        )
     return None
 
 
 def _is_on_host_driver(function: Function) -> bool:
-    return function.driver not in ("", "pci-stub") and "vfio" not in function.driver
+    return function.driver not in ("", "pci-stub") and not function.is_on_vfio
 
 
 def _live_interfaces(function: Function) -> list[str]:

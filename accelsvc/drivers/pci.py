@@ -22,13 +22,14 @@ _VENDORS = {
 
 
 class PciDriver(Driver):
-    keys = frozenset({"physical_network"})
+    keys = frozenset({"physical_network", "managed", "unmanaged"})
 
     @classmethod
     def check(cls, rule: Rule) -> None:
         if rule.match == Match():
             raise Misconfigured("the pci driver needs a match")
         check_addresses(rule)
+        passthrough.check(rule)
 
     def discover(self) -> Iterator[Candidate]:
         for candidate in cards.candidates(self.host.sysfs):

@@ -4,9 +4,8 @@ import os
 import time
 
 from accelsvc.drivers import definitions
-from accelsvc.drivers.base import NotClean
+from accelsvc.drivers.base import OPEN, NotClean
 from accelsvc.drivers.sysfs import Sysfs, link_name, listing
-from accelsvc.model.inventory import OPEN
 
 # Removing a vGPU while NVIDIA's driver still tidies up after its guest can lose it until a reboot.
 _NVIDIA_GRACE = 0.5

@@ -92,6 +92,15 @@ class Function:
         return self.pci_class.startswith("0300") and self.attribute("boot_vga") == "1"
 
     @property
+    def is_storage(self) -> bool:
+        return self.pci_class.startswith("01")
+
+    @property
+    def is_on_vfio(self) -> bool:
+        """On vfio-pci or a variant of it. Since Linux 6.1 a variant of any name has a `vfio-dev` directory."""
+        return "vfio" in self.driver or os.path.isdir(f"{self.path}/vfio-dev")
+
+    @property
     def is_open(self) -> bool:
         """vfio-pci and its variants enable a function for just as long as a guest has it open."""
         return "vfio" in self.driver and self.attribute("enable") not in ("", "0")

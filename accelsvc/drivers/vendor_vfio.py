@@ -13,10 +13,10 @@ from dataclasses import replace
 import msgspec
 
 from accelsvc.drivers import cards, mediated
-from accelsvc.drivers.base import UNPREPARED, Host, Misconfigured, NotClean
+from accelsvc.drivers.base import OPEN, UNPREPARED, Host, Misconfigured, NotClean
 from accelsvc.drivers.sysfs import Function, MdevType, Sysfs
 from accelsvc.model import pci
-from accelsvc.model.inventory import OPEN, Device, Occupant, Place
+from accelsvc.model.inventory import BlockedCode, Device, Occupant, Place
 from accelsvc.model.rules import Rule
 
 _NEEDS_UNMANAGED = (
@@ -71,7 +71,10 @@ class Cards:
             ready = current[address] == kind.id
             blocked[address] = (OPEN if vf.is_open else None) if ready else UNPREPARED
         blocked |= {vf.address: UNPREPARED for vf in added}
-        places = tuple(Place(key, pci.handle_fields(key), blocked=why) for key, why in blocked.items())
+        places = tuple(
+            Place(key, pci.handle_fields(key), blocked=why, blocked_code=BlockedCode.OPEN if why == OPEN else None)
+            for key, why in blocked.items()
+        )
         offer = replace(naming.offer(kind, rule.count), handle_type="PCI")
         note = None
         if wanted and not (mine or added):

@@ -103,7 +103,7 @@ def room(device: Device, offer: Offer) -> int:
         )
         most = min(most, max(fitting, default=0))
     taken = {occupant.place for occupant in device.occupants}
-    usable = [place for place in device.places if place.blocked in (None, UNPREPARED)]
+    usable = [place for place in device.places if place.serves(offer.key) and place.blocked in (None, UNPREPARED)]
     if not any(place.shared for place in usable):
         most = min(most, sum(place.key not in taken for place in usable))
     return max(most, 0)

@@ -3,10 +3,15 @@ so a new field needs a default, and no field may change its meaning."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
+
+from accelsvc.model import names
 
 MAX_PLACES = 4096  # of one deployable
 MAX_DEVICES = 1024  # of one host
-OPEN = "a guest has it open"  # the one `Place.blocked` that ends when a released place is clean
+MAX_NAME = 64  # characters in a device's address, or in the key of a place or an offer
+MAX_AMOUNT = 2**31 - 1  # the largest integer that Placement and the database store
+_MAX_HANDLE_TYPE, _MAX_TYPE_ID = 32, 255  # the widths of their database columns
 
 
 class Health(StrEnum):
@@ -19,6 +24,21 @@ class Health(StrEnum):
     UNKNOWN = "unknown"
 
 
+class BlockedCode(StrEnum):
+    """The causes of a blocked place that programs act on. Any other cause has only its sentence."""
+
+    OPEN = "open"  # a guest has it open; that is over once the released place is clean
+    UNPREPARED = "unprepared"  # it waits for its driver's `prepare`
+
+
+class Identity(NamedTuple):
+    """Which hardware a device is: other ids at the same address are another device."""
+
+    address: str
+    vendor_id: str
+    product_id: str
+
+
 @dataclass(frozen=True, slots=True)
 class Place:
     """Where a guest attaches: a PCI function or an mdev parent."""
@@ -26,7 +46,12 @@ class Place:
     key: str  # the kernel's name for it; stable, and at most 64 characters
     info: dict[str, str]  # `attach_handle_info`; the bind adds `asked_type` to an MDEV handle
     shared: bool = False  # takes many guests, as far as the offers allow; otherwise one
-    blocked: str | None = None  # why it takes no new guest
+    blocked: str | None = None  # why it takes no new guest, for people to read
+    blocked_code: BlockedCode | None = None  # only beside `blocked`
+    offer: str | None = None  # the key of the only offer that it serves; by default it serves any
+
+    def serves(self, offer_key: str) -> bool:
+        return self.offer in (None, offer_key)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +106,37 @@ class Offer:
         same_class = (self.resource_class, self.handle_type) == (old.resource_class, old.handle_type)
         return same_class and (self._types() >= old._types() if self.pool else self._types() == old._types())
 
+    def defect(self) -> str | None:
+        """The first thing that Placement would refuse, or that would make its free capacity meaningless."""
+        if not names.is_resource_class(self.resource_class):
+            return f"{self.resource_class!r} is not a resource class"
+        for trait in (*self.traits, *self.extra_traits):
+            if trait in names.NOVA_TRAITS or not names.is_trait(trait):
+                return f"{trait!r} is not a trait that a device can have"
+        if defect := _name_defect([self.handle_type], _MAX_HANDLE_TYPE):
+            return defect
+        if defect := _name_defect([size.type_id for size in self.sizes if size.type_id], _MAX_TYPE_ID):
+            return defect
+        amounts = [self.capacity, self.limit or 0]
+        amounts += [n for size in self.sizes for n in (size.memory_mb, size.millicores, size.max_count)]
+        amounts += [self.pool.memory_mb, self.pool.millicores] if self.pool else []
+        return _amount_defect(amounts) or self._pool_defect()
+
+    def _pool_defect(self) -> str | None:
+        if self.pool is None:
+            return None
+        if not (self.sizes and self.pool.memory_mb):
+            return "a pool needs a memory_mb above 0 and at least one size"
+        for size in self.sizes:
+            if not size.memory_mb:
+                return f"the pool's size {size.label} needs a memory_mb above 0"
+            if size.memory_mb > self.pool.memory_mb or size.millicores > self.pool.millicores:
+                return f"the size {size.label} costs more than its whole pool"
+        costs = {(size.memory_mb, size.millicores) for size in self.sizes}
+        if min(len(costs), len({size.type_id for size in self.sizes})) < len(self.sizes):
+            return "two sizes of a pool have the same cost or type"
+        return None
+
     def _types(self) -> set[object]:
         return {(s.type_id, s.memory_mb, s.millicores) if self.pool else s.type_id for s in self.sizes}
 
@@ -110,7 +166,7 @@ class Device:
     numa_node: int | None = None
     health: Health = Health.OK
     reason: str | None = None  # required unless the health is OK
-    places: tuple[Place, ...] = ()  # best first; all offers draw on them
+    places: tuple[Place, ...] = ()  # best first; all offers draw on them, but see `Place.offer`
     offers: tuple[Offer, ...] = ()
     occupants: tuple[Occupant, ...] = ()
     one_time_use: bool = False
@@ -119,8 +175,8 @@ class Device:
     stateful: bool = False  # it stores a guest's data, as a disk does
 
     @property
-    def identity(self) -> tuple[str, str, str]:
-        return self.address, self.vendor_id, self.product_id
+    def identity(self) -> Identity:
+        return Identity(self.address, self.vendor_id, self.product_id)
 
     @property
     def is_present(self) -> bool:
@@ -128,6 +184,35 @@ class Device:
 
     def offer(self, key: str) -> Offer | None:
         return next((offer for offer in self.offers if offer.key == key), None)
+
+    def defect(self) -> str | None:
+        """The first mistake of its driver that makes it unfit to store, count or publish, if there is one."""
+        place_keys, offer_keys = [place.key for place in self.places], [offer.key for offer in self.offers]
+        if len(place_keys) > MAX_PLACES:
+            return f"it has {len(place_keys)} places, and the limit is {MAX_PLACES}"
+        if len(set(place_keys)) < len(place_keys) or len(set(offer_keys)) < len(offer_keys):
+            return "two of its places or offers have the same key"
+        optional = filter(None, (self.driver, self.vendor_id, self.product_id, self.type, *offer_keys))
+        if defect := _name_defect([self.address, *place_keys, *optional], MAX_NAME):
+            return defect
+        if self.health is not Health.OK and not self.reason:
+            return f"its driver calls it {self.health} without a reason"
+        for place in self.places:
+            if place.blocked_code and not place.blocked:
+                return f"its driver calls {place.key} {place.blocked_code} without a reason"
+            if place.offer is not None and place.offer not in offer_keys:
+                return f"{place.key} serves the offer {place.offer!r}, which the device does not have"
+        charges = [n for occupant in self.occupants for n in (occupant.memory_mb, occupant.millicores)]
+        return _amount_defect(charges) or next(filter(None, map(Offer.defect, self.offers)), None)
+
+
+def _name_defect(words: list[str], most: int) -> str | None:
+    unfit = (word for word in words if not (0 < len(word) <= most and word.isprintable()))
+    return next((f"the name {word!r} does not have 1 to {most} characters that can be printed" for word in unfit), None)
+
+
+def _amount_defect(amounts: list[int]) -> str | None:
+    return next((f"the amount {n} is not from 0 to {MAX_AMOUNT}" for n in amounts if not 0 <= n <= MAX_AMOUNT), None)
 
 
 class FileState(StrEnum):
@@ -147,8 +232,7 @@ class HostReport:
     file_digest: str = ""
     failed_drivers: tuple[str, ...] = ()
     failed_addresses: tuple[str, ...] = ()
-    # Address, vendor and product of the hardware that no rule takes, to notice a card that was swapped.
-    unselected: tuple[tuple[str, str, str], ...] = ()
+    unselected: tuple[Identity, ...] = ()  # the hardware that no rule takes, to notice a card that was swapped
     root_names: tuple[str, ...] = ()  # candidates for Nova's root provider, best first
     agent_version: str = ""
 

@@ -7,7 +7,7 @@ from itertools import count
 
 from accelsvc.model import names
 from accelsvc.model.errors import NoPlace, StillCleaning
-from accelsvc.model.inventory import MAX_PLACES, OPEN, Occupant, Offer, Place, Size
+from accelsvc.model.inventory import MAX_PLACES, BlockedCode, Occupant, Offer, Place, Size
 from accelsvc.model.records import Deployable, Hold, HoldState, StoredDevice
 
 WHOLE = Size("")
@@ -64,8 +64,8 @@ def room(device: StoredDevice, deployable: Deployable, cleaned: Collection[str] 
     occupants = [occupant for occupant in facts.occupants if occupant.uuid not in cleaned]
     foreign = [occupant for occupant in occupants if occupant.uuid not in ours and occupant.offer == key]
     taken = {hold.place for hold in holds} | {occupant.place for occupant in occupants}
-    closing = {(hold.place, OPEN) for hold in device.holds if hold.uuid in cleaned}
-    usable = (p for p in facts.places if not p.blocked or (p.key, p.blocked) in closing)
+    closing = {(hold.place, BlockedCode.OPEN) for hold in device.holds if hold.uuid in cleaned}
+    usable = (p for p in facts.places if p.serves(key) and (not p.blocked or (p.key, p.blocked_code) in closing))
     places = tuple(p for p in usable if p.shared or p.key not in taken)
     seats = MAX_PLACES if any(place.shared for place in places) else len(places)
     open_ = max(0, min(seats, offer.total - len(mine), offer.capacity - len(mine) - len(foreign)))

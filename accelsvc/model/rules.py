@@ -55,7 +55,8 @@ class Rule:
     traits: tuple[str, ...] = ()
     physical_network: str = ""
     one_time_use: bool = False
-    unmanaged: bool = False
+    managed: bool = True  # libvirt may rebind a function to vfio-pci, and back
+    unmanaged: bool = False  # the operator's word that Nova can attach a function without that
     options: Mapping[str, str] = field(default_factory=dict)  # for drivers of other packages
 
     def serves(self, host: str) -> bool:

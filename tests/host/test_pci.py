@@ -70,6 +70,35 @@ def test_a_bind_waits_for_a_released_function_that_was_last_seen_open(host):
         assert caught.type is refusal
 
 
+def test_an_unmanaged_function_is_offered_only_on_a_vfio_driver(host, vfs):
+    for vf, driver in zip(vfs, ["vfio-pci", "mlx5_vfio_pci", "acme", "iavf", "pci-stub"], strict=False):
+        host.bind(vf, driver)
+    (host.path(vfs[2]) / "vfio-dev").mkdir()
+    nic = device(host, f"{VFS}, managed: false")
+    assert free_places(nic) == vfs[:3]
+    assert "it is on iavf" in nic.places[3].blocked
+    assert "it is on no driver" in nic.places[5].blocked
+    assert not nic.offers[0].managed
+    assert not nic.offers[0].nova_attaches_unmanaged
+    assert device(host, f"{VFS}, managed: false, unmanaged: true").offers[0].nova_attaches_unmanaged
+    assert device(host, VFS).offers[0].managed
+
+
+def test_a_whole_nvidia_card_can_be_unmanaged(host):
+    host.function(CARD, "10de", "2342", driver="nouveau")
+    assert is_withheld(device(host, "driver: nvidia, managed: false"), "nouveau", "VFIO variant")
+    host.bind(CARD, "nvgrace_gpu_vfio_pci")
+    card = device(host, "driver: nvidia, managed: false")
+    assert free_places(card) == [CARD]
+    assert not card.offers[0].managed
+
+
+@pytest.mark.parametrize(("pci_class", "stateful"), [("010802", True), ("010400", True), ("120000", False)])
+def test_a_storage_controller_is_stateful(host, pci_class, stateful):
+    host.function(CARD, "144d", "a80a", pci_class, "vfio-pci")
+    assert device(host, "driver: pci, match: {vendor_id: 144d}").stateful is stateful
+
+
 def test_an_exclude_of_one_vf_leaves_the_others(host, vfs):
     nic = device(host, f"exclude: true, match: {{address: '{vfs[0]}'}}, reason: storage", VFS)
     assert (nic.places[0].blocked, free_places(nic)) == ("excluded by rule 1: storage", vfs[1:])

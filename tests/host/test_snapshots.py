@@ -180,7 +180,7 @@ def test_a_parent_off_pci_gets_no_invented_address(recorded):
     mtty = device(recorded("kernel-idle"), "driver: mdev, match: {parent: mtty}, type: mtty-1")
     assert (mtty.places[0].info, mtty.numa_node) == ({"parent": "mtty"}, None)
     assert (mtty.offers[0].resource_class, mtty.offers[0].traits) == ("CUSTOM_MDEV", ("CUSTOM_MDEV_MTTY_1",))
-    assert "Nova 34" in mtty.note
+    assert mtty.note is None
 
 
 def test_vfs_with_the_ids_of_their_pf_are_offered_in_its_stead(recorded):
