@@ -9,6 +9,7 @@ from tests.cloud import keystone, venv
 from tests.cloud.accelerators import FAKE_DEVICE, Agent
 from tests.cloud.cloud import Cloud
 from tests.cloud.site import COMPUTES, CloudError
+from tests.support.processes import ProgramFailed
 
 
 def up(cloud, args):
@@ -62,5 +63,5 @@ if __name__ == "__main__":
     arguments = parse()
     try:
         arguments.action(Cloud(), arguments)
-    except (CloudError, OSError) as error:
+    except (CloudError, ProgramFailed, OSError) as error:
         sys.exit(str(error))

@@ -2,7 +2,7 @@
 
 import uuid
 
-from tests.cloud.client import Client
+from tests.support.client import Client, operations
 
 
 class AcceleratorClient(Client):
@@ -16,9 +16,9 @@ class AcceleratorClient(Client):
 
     def bind(self, arqs, provider, instance, hostname):
         """The reply, whatever its status."""
-        fields = {"hostname": hostname, "device_rp_uuid": provider, "instance_uuid": instance}
-        operations = [{"op": "add", "path": f"/{key}", "value": value} for key, value in fields.items()]
-        return self.request("PATCH", "/accelerator_requests", dict.fromkeys(arqs, operations))
+        return self.request(
+            "PATCH", "/accelerator_requests", dict.fromkeys(arqs, operations(hostname, provider, instance))
+        )
 
     def arqs_of(self, instance):
         return self.get(f"/accelerator_requests?instance={instance}")["arqs"]

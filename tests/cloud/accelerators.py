@@ -1,13 +1,12 @@
 """accelsvc or Cyborg behind the cloud's `accelerator` endpoint."""
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.cloud import keystone, placement, venv, wsgi
 from tests.cloud.site import COMPUTES
+from tests.support.processes import BIN
 
-BIN = Path(sys.executable).parent
 FAKE_DEVICE = "version: 1\ndevices:\n  - driver: fake\n"
 
 

@@ -14,10 +14,10 @@ from tests.cloud import glance, keystone, neutron, placement, venv
 from tests.cloud import nova as compute
 from tests.cloud.accelerator_client import AcceleratorClient
 from tests.cloud.accelerators import Accelsvc, Cyborg
-from tests.cloud.client import Client
 from tests.cloud.processes import Processes
 from tests.cloud.site import Site
 from tests.cloud.storage import Storage
+from tests.support.client import Client
 
 VERSIONS = {"placement": "placement 1.39", "nova": "compute 2.94"}
 
@@ -26,7 +26,7 @@ class Cloud:
     def __init__(self, site=None):
         self.site = site or Site()
         self.processes = Processes(self.site)
-        self.storage = Storage(self.site, self.processes)
+        self.storage = Storage(self.site)
         self.accelsvc, self.cyborg = Accelsvc(self), Cyborg(self)
         self._logins = {}
 
@@ -74,7 +74,7 @@ class Cloud:
         headers = {"X-Auth-Token": self.token(user)}
         if service in VERSIONS:
             headers["OpenStack-API-Version"] = VERSIONS[service]
-        return Client(keystone.endpoint(self.site, service), headers)
+        return Client(keystone.endpoint(self.site, service), headers).kept_alive()
 
     def accelerator(self, user="admin", via_nova=False, version=None, url=None):
         """`via_nova` adds Nova's service token. `url`, from `site.url`, picks an API outside the catalog."""
@@ -83,7 +83,7 @@ class Cloud:
             headers["X-Service-Token"] = self.token("nova")
         if version:
             headers["OpenStack-API-Version"] = f"accelerator {version}"
-        return AcceleratorClient((url or self.site.url("accelerator")) + "/v2", headers)
+        return AcceleratorClient((url or self.site.url("accelerator")) + "/v2", headers).kept_alive()
 
     def openstack(self, *command, user="admin"):
         """What the `openstack` command prints. It takes seconds to start."""

@@ -3,8 +3,8 @@
 import os
 
 from tests.cloud import venv, wsgi
-from tests.cloud.client import Client
 from tests.cloud.site import PASSWORD, CloudError
+from tests.support.client import Client
 
 REGION = "RegionOne"
 # Service: its type in the catalog, and the path of its endpoint.

@@ -7,8 +7,9 @@ import pytest
 from tests.cloud import accelerators, wsgi
 from tests.cloud.accelerators import Agent
 from tests.cloud.servers import Servers
-from tests.cloud.site import COMPUTES, CloudError
+from tests.cloud.site import COMPUTES
 from tests.cloud.waiting import until
+from tests.support.processes import ProgramFailed
 
 FAKE = {"resources:FPGA": "1", "trait:CUSTOM_FAKE_DEVICE": "required"}
 HANDLE = ("uuid", "instance_uuid", "device_rp_uuid", "attach_handle_type", "attach_handle_uuid", "attach_handle_info")
@@ -57,7 +58,7 @@ def test_servers_of_cyborg_go_on_under_accelsvc(cloud, request):
     assert len(set(map(tuple, places))) == 3
     assert json.loads(accelsvc.manage("audit", "-f", "json"))["findings"] == []
     cloud.accelerator("demo", via_nova=True).release(new)
-    with pytest.raises(CloudError, match="allocation-without-arq"):
+    with pytest.raises(ProgramFailed, match="allocation-without-arq"):
         accelsvc.manage("audit")
 
     servers.delete(old), servers.delete(new)

@@ -49,15 +49,14 @@ def test_sigterm_lets_the_request_in_hand_finish(cloud, server):
         query = f"SELECT id FROM information_schema.processlist WHERE db = DATABASE() AND state LIKE '{state}'"
         return storage.sql(query, "accelsvc").split()
 
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, storage.connect("accelsvc") as locker:
         # A lock in the database keeps the request in hand until after the signal.
-        pool.submit(storage.sql, "LOCK TABLES device_profiles WRITE; SELECT SLEEP(60)", "accelsvc")
-        (locker,) = until("the lock", lambda: sessions("User sleep"))
+        locker.exec_driver_sql("LOCK TABLES device_profiles WRITE")
         created = pool.submit(api.new_profile, fleet.GROUPS["PCI"])
         until("the request to wait", lambda: sessions("Waiting for table%"))
         os.kill(cloud.processes.pid(API), signal.SIGTERM)
         time.sleep(2)  # enough for a process that does not wait to be gone
-        storage.sql(f"KILL {locker}")
+        locker.exec_driver_sql("UNLOCK TABLES")
 
         assert created.result() in storage.sql("SELECT name FROM device_profiles", "accelsvc")
     until("the API to end", lambda: not cloud.processes.pid(API), 60)

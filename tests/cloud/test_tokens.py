@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from tests.cloud import fleet, keystone
-from tests.cloud.client import Client
+from tests.support.client import Client
 
 pytestmark = pytest.mark.usefixtures("trees")
 

@@ -1,17 +1,7 @@
-"""Waiting for a condition."""
+"""The tests' poller, with what is waited for first, as the cloud's waits are long and their failures need a name."""
 
-import time
+from tests.support import waiting
 
 
 def until(what, probe, seconds=120, every=0.2):
-    """The first true result of `probe`. A server that does not answer yet counts as false."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            if last := probe():
-                return last
-        except OSError as error:
-            last = error
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {seconds} s for {what}; last saw {last!r}")
-        time.sleep(every)
+    return waiting.until(probe, seconds, what, every)

@@ -1,7 +1,7 @@
 """Serving another project's WSGI application with gunicorn."""
 
 from tests.cloud import venv
-from tests.cloud.client import Client
+from tests.support.client import Client
 
 
 def serve(cloud, name, module, *, port=None, workers=1, argv=(), first="sys", **env):

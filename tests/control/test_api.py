@@ -11,7 +11,7 @@ from accelsvc.api import policy
 from accelsvc.api.routes import ROUTES
 from tests.support import hardware
 from tests.support.client import ARQS, operations
-from tests.support.servers import eventually
+from tests.support.waiting import until
 
 FPGA = {"resources:FPGA": "1"}
 GUARDED = [route for route in ROUTES if route.rule]
@@ -123,7 +123,7 @@ def test_an_operators_policy_file_counts(make_rig, tmp_path):
     reader = make_rig(oslo_policy={"policy_file": file}).admin.acting("reader")
     assert reader("GET", "/v2/devices").status == 200
     file.write_text('"cyborg:device:get_all": "project_id:ops"\n')
-    eventually(lambda: reader("GET", "/v2/devices").status == 403)
+    until(lambda: reader("GET", "/v2/devices").status == 403)
     assert reader.acting("reader", "ops")("GET", "/v2/devices").status == 200
 
 

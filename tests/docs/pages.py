@@ -3,14 +3,13 @@
 import doctest
 import re
 import shlex
-import subprocess
 from functools import cache
 from pathlib import Path
 from string import Template
 
 from docutils import core, nodes
 
-from tests.osc.shell import clean_environment
+from tests.support import processes
 
 ROOT = Path(__file__).parents[2]
 ALL = sorted(
@@ -75,12 +74,7 @@ class Terminal:
             result = self._openstack.run(shlex.split(Template(command).substitute(self.variables))[1:])
             self._status = result.status
             return result.out + result.err
-        done = subprocess.run(
-            ["bash", "-o", "pipefail", "-c", command],
-            env=clean_environment() | self.variables,
-            capture_output=True,
-            text=True,
-        )
+        done = processes.run("bash", "-o", "pipefail", "-c", command, env=self.variables, check=False)
         self._status = done.returncode
         return done.stdout + done.stderr
 

@@ -12,13 +12,13 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.docs import pages
-from tests.osc.shell import clean_environment
 from tests.osc.site import Site
+from tests.support import processes
 
 
 @contextmanager
 def demo(temporary, *options):
-    environment = clean_environment() | {"TMPDIR": str(temporary)}
+    environment = processes.environment({"TMPDIR": temporary})
     command = [pages.ROOT / "tools/demo", *options]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, start_new_session=True) as run:
         try:
@@ -68,7 +68,7 @@ def test_the_tour_shows_each_step_and_ends(tmp_path):
 def test_the_printed_lines_work_in_a_shell_that_had_other_credentials(served):
     _, lines = served
     others = {"OS_CLOUD": "other", "OS_USER_DOMAIN_NAME": "Default", "PATH": os.defpath}
-    done = subprocess.run(["sh", "-ec", lines], env=clean_environment() | others, capture_output=True, text=True)
+    done = processes.run("sh", "-ec", lines, env=others, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.count("| demo ") == 5
 

@@ -7,7 +7,7 @@ import pytest
 from tests.docs import pages
 from tests.host import trees
 from tests.osc.site import standalone
-from tests.support.servers import eventually
+from tests.support.waiting import until
 
 # By section: the profile that it makes, and the handle that a server with that profile gets.
 RECIPES = {
@@ -56,4 +56,4 @@ def test_recipe(worker, host, anchor):
     if handle_type == "MDEV":
         assert host.tree.available(arq["attach_handle_info"]["parent"], handle["asked_type"])
     host.delete(arq["instance_uuid"])
-    eventually(lambda: not any("cleaned" in (d["reason"] or "") for d in host.api.get("/v2/devices")["devices"]))
+    until(lambda: not any("cleaned" in (d["reason"] or "") for d in host.api.get("/v2/devices")["devices"]))

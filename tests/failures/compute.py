@@ -6,7 +6,7 @@ from uuid import uuid4
 
 from tests.host import trees
 from tests.support.client import ARQS
-from tests.support.servers import eventually
+from tests.support.waiting import until
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Compute:
     def up(self):
         """Start the agent, and wait until its cards can be scheduled."""
         self.agent.start()
-        eventually(lambda: self.view()["placement_synced"])
+        until(lambda: self.view()["placement_synced"])
         self.providers = {card: self._published()[card] for card in CARDS}
         self.profiles = {card: self.cloud.api.admin.profile({f"resources:{card.resource_class}": 1}) for card in CARDS}
         self.heals()
@@ -107,7 +107,7 @@ class Compute:
 
     def heals(self, shut=()):
         """Wait until Placement and the database show just the servers that Nova has. `shut` cards take no more."""
-        eventually(lambda: self._check_placement(shut) or self._check_database() or True)
+        until(lambda: self._check_placement(shut) or self._check_database() or True)
         self.check_arqs()
 
     def check_arqs(self):

@@ -5,12 +5,13 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from tests.support import standins
+from tests.support.processes import start_all
 
 pytest.register_assert_rewrite("tests.failures.compute", "tests.failures.load")
 
 from tests.failures import daemons  # noqa: E402
 from tests.failures.compute import Compute  # noqa: E402
-from tests.failures.deployment import Deployment, start_all  # noqa: E402
+from tests.failures.deployment import Deployment  # noqa: E402
 
 
 @pytest.fixture(scope="session")

@@ -2,14 +2,12 @@
 
 import getpass
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
-import pymysql
-
-from tests.failures.process import Process, listens, program
-from tests.support.servers import eventually, free_port, missing
+from tests.support.processes import Process, run
+from tests.support.servers import DatabaseServer, free_port, listens, missing, program
+from tests.support.waiting import until
 
 SMALL = ["--innodb-log-file-size=8M", "--innodb-buffer-pool-size=32M", f"--user={getpass.getuser()}"]
 GALERA = [Path("/usr/lib/galera/libgalera_smm.so"), Path("/usr/lib64/galera-4/libgalera_smm.so")]
@@ -17,35 +15,22 @@ GALERA = [Path("/usr/lib/galera/libgalera_smm.so"), Path("/usr/lib64/galera-4/li
 
 def blank_data_directory(folder):
     install = [program("mariadb-install-db"), "--no-defaults", f"--datadir={folder}", "--skip-test-db"]
-    subprocess.run([*install, "--auth-root-authentication-method=normal", *SMALL], check=True, capture_output=True)
+    run(*install, "--auth-root-authentication-method=normal", *SMALL)
     return folder
 
 
-class MariaDB(Process):
+class MariaDB(Process, DatabaseServer):
     def __init__(self, folder, blank, *options):
         shutil.copytree(blank, folder)
         self.port = free_port()
-        self.url = f"mysql+pymysql://root@127.0.0.1:{self.port}/accelsvc"
+        DatabaseServer.__init__(self, f"mysql+pymysql://root@127.0.0.1:{self.port}")
+        self.url = self.url_of("accelsvc")
         argv = [program("mariadbd", "/usr/sbin"), "--no-defaults", f"--datadir={folder}", "--socket=socket", *SMALL]
         argv += ["--bind-address=127.0.0.1", f"--port={self.port}", "--max-connections=500", *options]
-        super().__init__(folder.with_suffix(".log"), argv, self._answers)
-
-    def connect(self):
-        return pymysql.connect(host="127.0.0.1", port=self.port, user="root", autocommit=True)
-
-    def sql(self, statement, *values):
-        with self.connect() as connection, connection.cursor() as cursor:
-            cursor.execute(statement, values or None)
-            return cursor.fetchall()
+        Process.__init__(self, folder.with_suffix(".log"), argv, self.answers)
 
     def status(self, name):
         return self.sql("SHOW GLOBAL STATUS LIKE %s", name)[0][1]
-
-    def _answers(self):
-        try:
-            return self.sql("SELECT COUNT(*) FROM mysql.db")
-        except pymysql.Error:
-            return False
 
 
 class GaleraNode(MariaDB):
@@ -71,7 +56,7 @@ class GaleraNode(MariaDB):
         """Cut the other node off for good. This one keeps the quorum."""
         self.sql("SET GLOBAL wsrep_provider_options = 'pc.weight=2'")
         other.sql("SET GLOBAL wsrep_provider_options = 'gmcast.isolate=1'")
-        eventually(lambda: self.status("wsrep_cluster_size") == "1" and other.status("wsrep_ready") == "OFF")
+        until(lambda: self.status("wsrep_cluster_size") == "1" and other.status("wsrep_ready") == "OFF")
 
 
 class RabbitMQ(Process):

@@ -1,16 +1,12 @@
 """accelsvc's real commands, each with a file of its own, around one database and one broker."""
 
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
-from tests.failures.process import Process, listens
 from tests.support import client
+from tests.support.processes import BIN, Process, run, start_all
 from tests.support.rig import base_conf, write_conf
-from tests.support.servers import eventually, free_port
-
-BIN = Path(sys.executable).parent
+from tests.support.servers import free_port, listens
+from tests.support.waiting import until
 
 
 def merged(sections, changes):
@@ -31,7 +27,7 @@ class Service(Process):
         if self.running and self.sections != before:
             seen = self.log.count("changed from")
             self.signal(signal.SIGHUP)
-            eventually(lambda: self.log.count("changed from") > seen)
+            until(lambda: self.log.count("changed from") > seen)
 
 
 class Api(Service):
@@ -62,8 +58,7 @@ class Deployment:
 
     def start(self):
         self.database.sql("CREATE DATABASE accelsvc")
-        sync = [BIN / "accelsvc-manage", "--config-file", self.api.conf_file, "db", "sync"]
-        subprocess.run(sync, check=True, capture_output=True)
+        run(BIN / "accelsvc-manage", "--config-file", self.api.conf_file, "db", "sync")
         start_all(self.api, self.conductor)
 
     def new_api(self, **changes):
@@ -85,10 +80,3 @@ class Deployment:
     def _keep(self, service):
         self.services.append(service)
         return service
-
-
-def start_all(*processes):
-    for process in processes:
-        process.launch()
-    for process in processes:
-        process.start()

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from uuid import uuid4
 
 from tests.failures.compute import CARDS, FAKE, T4, handle
-from tests.support.servers import eventually
+from tests.support.waiting import until
 
 CALLERS = 4
 
@@ -54,7 +54,7 @@ class Load:
 
     def wait_for_boots(self, number):
         goal = self.boots + number
-        eventually(lambda: self.boots >= goal or any(caller.done() for caller in self._callers))
+        until(lambda: self.boots >= goal or any(caller.done() for caller in self._callers))
 
     def _call(self, rng):
         mine = []
@@ -68,14 +68,14 @@ class Load:
         host, instance = self._host, str(uuid4())
         if not host.allocate(card, instance):
             return None
-        arqs = eventually(lambda: rng.choice(self._apis).nova.create(host.profiles[card]))
+        arqs = until(lambda: rng.choice(self._apis).nova.create(host.profiles[card]))
 
         def bind():
             reply = host.bind(card, instance, rng.choice(self._apis), arqs)
             assert reply.status != 503
             return reply
 
-        if (reply := eventually(bind)).status != 202:
+        if (reply := until(bind)).status != 202:
             assert (reply.status, "not yet cleaned" in reply.fault) == (409, True), reply.text
             host.cloud.placement.deallocate(instance)
             return None
@@ -89,4 +89,4 @@ class Load:
     def _delete(self, instance, rng):
         with self._lock:
             del self._holders[instance]
-        eventually(lambda: self._host.delete(instance, rng.choice(self._apis)) or True)
+        until(lambda: self._host.delete(instance, rng.choice(self._apis)) or True)

@@ -2,18 +2,18 @@
 
 import re
 import socket
-import subprocess
 
 import pytest
 
-from tests.failures.deployment import BIN, merged
+from tests.failures.deployment import merged
+from tests.support import processes
 from tests.support.rig import write_conf
 
 COMMANDS = {"api": [], "conductor": [], "agent": [], "manage": ["db", "sync"]}
 
 
 def run(command, *arguments):
-    return subprocess.run([BIN / f"accelsvc-{command}", *arguments], capture_output=True, text=True, timeout=60)
+    return processes.run(processes.BIN / f"accelsvc-{command}", *arguments, check=False, timeout=60)
 
 
 def complaint(command, conf_file):

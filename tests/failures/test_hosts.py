@@ -10,7 +10,7 @@ from accelsvc.common import config
 from accelsvc.model.inventory import HostReport
 from accelsvc.rpc.transport import Bus
 from tests.failures.compute import ALVEO, CARDS, RULES, T4, Compute
-from tests.support.servers import eventually
+from tests.support.waiting import until
 
 
 def test_a_device_that_vanishes_while_bound_keeps_its_guest_and_its_identity(cloud):
@@ -19,7 +19,7 @@ def test_a_device_that_vanishes_while_bound_keeps_its_guest_and_its_identity(clo
     gone, before = host.boot(ALVEO), [host.device(card)["uuid"] for card in CARDS]
     for card in (T4, ALVEO):
         host.tree.unplug(card.address)
-    eventually(lambda: host.device(T4)["health"] == host.device(ALVEO)["health"] == "missing")
+    until(lambda: host.device(T4)["health"] == host.device(ALVEO)["health"] == "missing")
     host.heals(shut=[T4, ALVEO])
     assert host.bind(T4, str(uuid4())).status == 409
     host.delete(gone)
@@ -36,12 +36,12 @@ def test_an_agent_restarted_with_a_bad_file_deselects_nothing(host, text):
     old = host.boot(ALVEO)
     with host.agent.down():
         host.rules.write_text(text)
-    eventually(lambda: "devices.yaml" in str(host.view()["problems"]))
+    until(lambda: "devices.yaml" in str(host.view()["problems"]))
     host.delete(old)
     host.heals()
     host.boot(ALVEO)
     host.rules.write_text(RULES)
-    eventually(lambda: host.view()["problems"] == [])
+    until(lambda: host.view()["problems"] == [])
 
 
 def test_an_agent_restarted_with_no_rules_offers_nothing_and_keeps_its_guests(host):
@@ -55,7 +55,7 @@ def test_an_agent_restarted_with_no_rules_offers_nothing_and_keeps_its_guests(ho
 
 def test_a_second_agent_of_that_name_on_the_same_machine_does_not_start(cloud, host):
     twin = cloud.new_agent(host.name, **host.agent_options).launch()
-    assert twin.child.wait(60) == 2
+    assert twin.wait() == 2
     assert twin.log.endswith(f"accelsvc-agent: another agent for the host {host.name} already runs on this machine\n")
     host.heals()
 
@@ -74,7 +74,7 @@ def test_a_second_agent_that_claims_the_root_is_blocked_until_the_first_is_delet
     instance, admin = host.boot(T4), cloud.api.admin
     name = f"{host.name}-twin"
     cloud.new_agent(name, **host.agent_options).start()
-    eventually(lambda: f"already belongs to the agent {host.name}" in str(admin.get(f"/v2/hosts/{name}")["problems"]))
+    until(lambda: f"already belongs to the agent {host.name}" in str(admin.get(f"/v2/hosts/{name}")["problems"]))
     assert {device["health"] for device in admin.get(f"/v2/devices?host={name}")["devices"]} == {"blocked"}
     deployables = admin.get(f"/v2/deployables?name={host.name}_accel_{T4.address}")["deployables"]
     (other,) = {deployable["rp_uuid"] for deployable in deployables} - {host.providers[T4]}
@@ -85,7 +85,7 @@ def test_a_second_agent_that_claims_the_root_is_blocked_until_the_first_is_delet
     host.heals()
     host.agent.kill()
     admin.ok("DELETE", f"/v2/hosts/{host.name}")
-    eventually(lambda: cloud.placement.free(other) == {"VGPU": T4.places})
+    until(lambda: cloud.placement.free(other) == {"VGPU": T4.places})
 
 
 def test_sighup_gives_an_agent_its_new_file_and_a_bad_conf_changes_nothing(host):
@@ -95,6 +95,6 @@ def test_sighup_gives_an_agent_its_new_file_and_a_bad_conf_changes_nothing(host)
     host.heals(shut=CARDS)
     host.agent.conf_file.write_text("[agent]\nreport_interval = soon\n")
     host.agent.signal(signal.SIGHUP)
-    eventually(lambda: "Keeping the old options" in host.agent.log)
+    until(lambda: "Keeping the old options" in host.agent.log)
     host.agent.reconfigure(agent={"device_config": host.rules})
     host.heals()

@@ -10,9 +10,9 @@ from accelsvc.common import config
 from accelsvc.db import engine, schema
 from accelsvc.model.errors import Unavailable
 from tests.failures.compute import ALVEO, FAKE, T4, Compute
-from tests.failures.deployment import start_all
 from tests.support.client import ARQS
-from tests.support.servers import eventually
+from tests.support.processes import start_all
+from tests.support.waiting import until
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_boot_straight_after_a_delete_gets_the_only_place(host):
     for _ in range(5):
         host.delete(instance)
         instance = str(uuid4())
-        eventually(partial(host.allocate, ALVEO, instance))  # a slow agent gets the place reserved for a moment
+        until(partial(host.allocate, ALVEO, instance))  # a slow agent gets the place reserved for a moment
         assert host.bind(ALVEO, instance).status == 202
     host.heals()
 
@@ -64,7 +64,7 @@ def test_without_the_agent_a_released_place_is_refused_cleanly_and_then_not_prom
         reply = host.bind(ALVEO, str(uuid4()), arqs=arqs)
         assert (reply.status, "not yet cleaned" in reply.fault) == (409, True)
         assert cloud.api.nova.get(f"{ARQS}/{arqs[0]}")["state"] == "Initial"
-        eventually(lambda: host.free(ALVEO) == 0)
+        until(lambda: host.free(ALVEO) == 0)
     host.heals()
 
 
@@ -72,7 +72,7 @@ def test_a_place_whose_mdev_lingers_is_withheld_until_it_is_gone(host):
     instance = host.boot(T4)
     mdev = host.tree.attach(host.servers[instance][1])
     host.delete(instance)
-    eventually(lambda: host.free(T4) == T4.places - 1)
+    until(lambda: host.free(T4) == T4.places - 1)
     with host.agent.down():
         pass
     assert host.device(T4)["places"]["withheld"] == 1
@@ -96,7 +96,7 @@ def test_a_database_restart_is_a_503_and_loses_nothing(cloud, host):
                 "the database that [database] connection names is not answering",
             )
         host.rules.write_text(host.rules.read_text().replace("  - {driver: fake}\n", ""))
-        eventually(
+        until(
             lambda: (
                 "the conductor failed: the database that [database] connection names is not answering" in host.agent.log
             )

@@ -3,7 +3,7 @@
 from uuid import uuid4
 
 from tests.failures.compute import ALVEO, CARDS, FAKE, RULES, T4, Compute
-from tests.support.servers import eventually
+from tests.support.waiting import until
 
 
 def test_a_report_and_a_disable_reach_placement_once_it_is_back(cloud, host):
@@ -11,9 +11,9 @@ def test_a_report_and_a_disable_reach_placement_once_it_is_back(cloud, host):
     with cloud.placement_server.down():
         host.act(T4, "disable")
         host.rules.write_text(RULES.replace("  - {driver: fake}\n", ""))
-        eventually(lambda: host.device(FAKE)["health"] == "missing")
+        until(lambda: host.device(FAKE)["health"] == "missing")
         assert [host.bind(card, str(uuid4())).status for card in (T4, FAKE)] == [409, 409]
-        eventually(lambda: "Placement cannot be reached" in str(host.view()["problems"]))
+        until(lambda: "Placement cannot be reached" in str(host.view()["problems"]))
         assert not host.view()["placement_synced"]
     host.heals(shut=[T4, FAKE])
     assert host.view()["problems"] == []
@@ -41,7 +41,7 @@ def test_what_is_deleted_or_changed_comes_back_and_an_operators_trait_stays(clou
 def test_a_root_that_comes_late_is_waited_for_and_never_made(cloud):
     host = Compute(cloud, root=False)
     host.agent.start()
-    eventually(lambda: f"no root provider named {host.name}" in str(host.view()["problems"]))
+    until(lambda: f"no root provider named {host.name}" in str(host.view()["problems"]))
     assert cloud.placement.get(f"/resource_providers?name={host.name}")["resource_providers"] == []
     host.root = cloud.placement.make_root(host.name)
     host.up().boot(T4)
@@ -56,7 +56,7 @@ def test_a_wiped_tree_is_rebuilt_under_the_new_root_and_releases_nothing(cloud, 
             placement.deallocate(instance)
         for provider in (*host.providers.values(), host.root):
             placement.ok("DELETE", f"/resource_providers/{provider}")
-    eventually(lambda: "no root provider" in str(host.view()["problems"]))
+    until(lambda: "no root provider" in str(host.view()["problems"]))
     host.root = placement.make_root(host.name)
     host.heals()  # the servers' places are reserved, as no allocation covers them
     assert host.view()["root_provider_uuid"] == host.root

@@ -7,14 +7,14 @@ from uuid import uuid4
 
 import oslo_messaging
 import pytest
-import requests
 from oslo_config import cfg
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.failures.compute import ALVEO, FAKE, RULES, T4
-from tests.failures.deployment import start_all
-from tests.failures.process import listens
-from tests.support.servers import eventually, free_port
+from tests.support.client import Client
+from tests.support.processes import start_all
+from tests.support.servers import free_port, listens
+from tests.support.waiting import until
 
 
 def test_sigterm_lets_the_api_finish_a_bind(cloud, host):
@@ -26,26 +26,26 @@ def test_sigterm_lets_the_api_finish_a_bind(cloud, host):
         host.delete(old)
         arqs, before = api.nova.create(host.profiles[ALVEO]), writes()
         binding = pool.submit(api.nova.bind, arqs, host.providers[ALVEO], new, host.name)
-        eventually(lambda: writes() > before)  # it now waits for the cleaning
+        until(lambda: writes() > before)  # it now waits for the cleaning
         api.signal(signal.SIGTERM)
         with pytest.raises(TimeoutError):
             binding.result(1)
         host.agent.signal(signal.SIGCONT)
         assert binding.result().status == 202
-    assert api.child.wait(60) == 0
+    assert api.wait() == 0
     host.note(ALVEO, new)
     host.heals()
 
 
 def test_sigterm_lets_the_conductor_finish_a_report(cloud, host):
     waiting = "SELECT 1 FROM information_schema.processlist WHERE info LIKE 'UPDATE hosts SET machine%'"
-    with cloud.database.connect() as connection, connection.cursor() as cursor:
-        cursor.execute("BEGIN")
-        cursor.execute("SELECT id FROM accelsvc.hosts WHERE name = %s FOR UPDATE", [host.name])
+    with cloud.database.connect() as conn:
+        conn.exec_driver_sql("BEGIN")
+        conn.exec_driver_sql("SELECT id FROM accelsvc.hosts WHERE name = %s FOR UPDATE", (host.name,))
         host.rules.write_text(RULES.replace("  - {driver: fake}\n", ""))
-        eventually(lambda: cloud.database.sql(waiting))
+        until(lambda: cloud.database.sql(waiting))
         cloud.conductor.signal(signal.SIGTERM)
-    assert cloud.conductor.child.wait(60) == 0
+    assert cloud.conductor.wait() == 0
     assert host.device(FAKE)["health"] == "missing"
     cloud.conductor.start()
     host.heals(shut=[FAKE])
@@ -58,7 +58,7 @@ def test_sigterm_stops_each_service_while_its_messages_cannot_leave(cloud, host,
         host.delete(instance)
         host.act(FAKE, "disable")
         host.agent.signal(signal.SIGHUP)  # it reports
-        eventually(lambda: host.free(FAKE) == 0)
+        until(lambda: host.free(FAKE) == 0)
         with ThreadPoolExecutor(3) as pool:
             assert list(pool.map(lambda service: service.terminate(), services)) == [0, 0, 0]
     start_all(*services)
@@ -71,12 +71,12 @@ def test_workers_reread_options_are_replaced_and_end_with_their_parent(cloud):
 
     api = cloud.new_api(api={"workers": 2}).start()
     api.reconfigure(api={"public_endpoint": "https://cloud.example/accelerator"})
-    eventually(lambda: bases() == {"https://cloud.example/accelerator/v2/"})
+    until(lambda: bases() == {"https://cloud.example/accelerator/v2/"})
     killed = api.workers()
     for pid in killed:
         os.kill(pid, signal.SIGKILL)
-    eventually(lambda: len(api.workers() - killed) == 2)
-    assert eventually(bases) == {"https://cloud.example/accelerator/v2/"}
+    until(lambda: len(api.workers() - killed) == 2)
+    assert until(bases) == {"https://cloud.example/accelerator/v2/"}
 
     api.signal(signal.SIGKILL)
 
@@ -86,7 +86,7 @@ def test_workers_reread_options_are_replaced_and_end_with_their_parent(cloud):
         except ConnectionRefusedError:
             return True
 
-    eventually(port_is_free)
+    until(port_is_free)
 
 
 def test_notifications_arrive_on_the_broker(cloud, host):
@@ -110,7 +110,7 @@ def test_notifications_arrive_on_the_broker(cloud, host):
             *(("arq.bind", instance), ("arq.release", instance)),
             *(("device.disable", ALVEO.address), ("device.update", FAKE.address)),
         ]
-        eventually(lambda: len(heard) >= len(expected))
+        until(lambda: len(heard) >= len(expected))
         assert sorted(heard) == sorted(expected)
     finally:
         listener.stop()
@@ -140,6 +140,6 @@ def test_metrics_add_up_over_workers_and_are_the_same_on_the_conductors_port(clo
     before = scrape()
     assert [host.bind(FAKE, str(uuid4()), api).status for _ in range(21)] == [202] * 16 + [409] * 5
     expected = [before[0] + 21, before[1] + 5, before[2] + 16]
-    eventually(lambda: scrape() == expected)
+    until(lambda: scrape() == expected)
     assert [scrape() for _ in range(10)] == [expected] * 10
-    assert figures(requests.get(f"http://127.0.0.1:{port}/metrics", timeout=60).text) == expected
+    assert figures(Client(f"http://127.0.0.1:{port}")("GET", "/metrics").text) == expected

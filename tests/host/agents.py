@@ -1,21 +1,12 @@
 """A running agent, with the other end of the wire in the test's hands."""
 
-import time
-
 from accelsvc.agent.service import Agent
 from accelsvc.common import config
 from accelsvc.model.errors import Unavailable
 from accelsvc.model.inventory import Cleanup
 from accelsvc.rpc import wire
 from tests.host.scans import text
-
-
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-    return result
+from tests.support.waiting import until
 
 
 class Peer:

@@ -11,7 +11,8 @@ import pytest
 
 from accelsvc import sample
 from accelsvc.model.inventory import FileState, Health
-from tests.host.agents import Rig, until
+from tests.host.agents import Rig
+from tests.support.waiting import until
 
 CARD = "0000:3b:00.0"
 MTTY = "driver: mdev, match: {parent: mtty}, type: mtty-1"

@@ -4,8 +4,8 @@ import pytest
 
 from accelsvc.drivers import vendor_vfio
 from accelsvc.model.inventory import Health
-from tests.host.agents import until
 from tests.host.scans import figures, free_places
+from tests.support.waiting import until
 
 CARD = "0000:26:00.0"
 UUID = "00000000-0000-4000-8000-000000000001"

@@ -8,6 +8,8 @@ import time
 import uuid
 from pathlib import Path
 
+from tests.support.waiting import until
+
 MACHINE = Path(__file__).with_name("machine")
 CHECKOUT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -16,14 +18,6 @@ HOST = "guest"
 STATE = "/var/lib/accelsvc"
 # So that the timer cannot make up for a missed event.
 CONFIG = "[agent]\nreport_interval = 3600\n[conductor]\nhost_down_after = 7200\n"
-
-
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.3)
-    return result
 
 
 class Guest:
@@ -81,7 +75,8 @@ class Service:
         )
 
         def answers():
-            assert self._guest.exists(f"/proc/{self._pid}"), self.log()
+            if not self._guest.exists(f"/proc/{self._pid}"):
+                raise RuntimeError(f"accelsvc-standalone ended:\n{self.log()}")
             time.sleep(1)
             return self._guest.call("http", API_PORT, "GET", "/v2/devices", None, {})[0] == 200
 

@@ -5,7 +5,8 @@ import uuid
 
 import pytest
 
-from tests.kernel.guest import MACHINE, until
+from tests.kernel.guest import MACHINE
+from tests.support.waiting import until
 
 PCI = "/sys/bus/pci/devices"
 CARD, PF, PARENT = "0000:00:03.0", "0000:01:00.0", "0000:81:00.0"

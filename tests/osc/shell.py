@@ -3,16 +3,16 @@
 Each goes through the command's own `main`, with its plugin discovery, authentication and exit status.
 """
 
-import io
 import json
-import logging
-import os
 import shlex
 import subprocess
 import sys
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
+
+from tests.support import processes
 
 
 @dataclass
@@ -55,40 +55,10 @@ class OpenStack:
         return result.err.strip()
 
 
-def clean_environment():
-    """Without anything that points at a real cloud, or at a proxy."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("OS_", "CLIFF_"))}
-    return kept | {"no_proxy": "127.0.0.1"}
-
-
 @contextmanager
 def openstack():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-P", __file__], env=clean_environment(), **pipes) as worker:
+    with subprocess.Popen(
+        [sys.executable, "-P", Path(__file__).with_name("worker.py")], env=processes.environment(), **pipes
+    ) as worker:
         yield OpenStack(worker, {})
-
-
-def _serve():
-    from openstackclient.shell import main
-    from osc_lib.clientmanager import ClientCache, ClientManager
-
-    for request in sys.stdin:
-        words, environment = json.loads(request)
-        os.environ.update(environment)
-        with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
-            try:
-                status = main(words)
-            except SystemExit as stop:
-                status = stop.code or 0
-        # What a new process would not have.
-        logging.getLogger().handlers.clear()
-        for name, cache in list(vars(ClientManager).items()):
-            if isinstance(cache, ClientCache):
-                setattr(ClientManager, name, ClientCache(cache.factory))
-        for name in environment:
-            del os.environ[name]
-        print(json.dumps([status, out.getvalue(), err.getvalue()]), flush=True)
-
-
-if __name__ == "__main__":
-    _serve()

@@ -2,18 +2,14 @@
 
 import hashlib
 import re
-import subprocess
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 from uuid import uuid4
 
 from accelsvc.model import profiles
 from tests.host.trees import Host
 from tests.support.client import Accelerator, Placement
-from tests.support.servers import eventually
-
-BIN = Path(sys.executable).parent
+from tests.support.processes import BIN, Process
+from tests.support.waiting import until
 
 
 class Site:
@@ -26,14 +22,14 @@ class Site:
         return self.api.get(f"/v2/hosts/{self.host}")
 
     def settle(self):
-        eventually(lambda: self.view()["placement_synced"])
+        until(lambda: self.view()["placement_synced"])
 
     def select(self, rules):
         """Replace devices.yaml, and wait until Placement follows."""
         (fresh := self.state / "new.yaml").write_text(rules)
         fresh.replace(self.state / "devices.yaml")
         self.rescan()
-        eventually(lambda: self.view()["file_digest"] == hashlib.sha256(rules.encode()).hexdigest())
+        until(lambda: self.view()["file_digest"] == hashlib.sha256(rules.encode()).hexdigest())
         self.settle()
 
     def rescan(self):
@@ -68,15 +64,10 @@ class Site:
 def standalone(state, host):
     """On the tree `state/sys` and the rules `state/devices.yaml`."""
     options = ["--state-dir", state, "--sysfs-root", state / "sys", "--host", host, "--port=0", "--placement-port=0"]
-    with (
-        (state / "log").open("w") as log,
-        subprocess.Popen([BIN / "accelsvc-standalone", *options], stdout=subprocess.PIPE, stderr=log, text=True) as run,
-    ):
-        try:
-            urls = re.findall(r"http://\S+", run.stdout.readline() + run.stdout.readline())
-            assert len(urls) == 2, (state / "log").read_text()
-            site = Site(state, host, *urls)
-            site.settle()
-            yield site
-        finally:
-            run.kill()
+    process = Process(state / "log", [BIN / "accelsvc-standalone", *options], lambda: "Accelerator API" in process.log)
+    with process:
+        site = Site(
+            state, host, *re.findall(r"^(?:Placement|Accelerator API): (http://\S+)", process.log, re.MULTILINE)
+        )
+        site.settle()
+        yield site

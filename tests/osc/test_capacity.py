@@ -1,6 +1,6 @@
 import json
 
-from tests.support.servers import eventually
+from tests.support.waiting import until
 
 
 def share(megabytes):
@@ -28,7 +28,7 @@ def test_a_pool_narrows_to_its_first_server(openstack, site):
     assert (status, answer["state"]) == (3, "unavailable")
     assert "CUSTOM_ACCEL_MEMORY_MB=8192" in answer["reason"]
     site.delete(arq["instance_uuid"])
-    eventually(lambda: check(openstack, large)[0] == 0)
+    until(lambda: check(openstack, large)[0] == 0)
 
 
 def test_capacity_filters(openstack):

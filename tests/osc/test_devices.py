@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accelsvc.osc import targets
-from tests.support.servers import eventually
+from tests.support.waiting import until
 
 T4 = "0000:3b:00.0"
 
@@ -48,7 +48,7 @@ def test_explain_names_the_servers_and_the_reason(openstack, site):
     assert f"server {arq['instance_uuid']} (bound)" in table
     assert "VGPU GRID T4-2Q: 7 free, 1 bound" in table
     site.delete(arq["instance_uuid"])
-    eventually(lambda: free_in_placement(site, T4) == 8)
+    until(lambda: free_in_placement(site, T4) == 8)
     assert "kept for the host" in openstack.json(f"device explain --host {site.host} d8:00.0")["reason"]
 
 
@@ -104,7 +104,7 @@ def test_clear_returns_a_place_that_was_used_once(openstack, site, which):
     address = "0000:5f:00.0"
     (arq,) = site.boot(site.api.profile({"resources:CUSTOM_ONCE": "1"}))
     site.delete(arq["instance_uuid"])
-    eventually(lambda: "used once" in (site.device(address)["reason"] or ""))
+    until(lambda: "used once" in (site.device(address)["reason"] or ""))
     assert free_in_placement(site, address) == 0
     assert openstack(f"device clear --host {site.host} {which} --reason wiped").status == 0
     assert free_in_placement(site, address) == 1
@@ -126,7 +126,7 @@ def test_only_force_gives_up_on_a_clean_up(openstack, site):
     assert "host is stuck" in (site.state / "log").read_text()
     site.tree.remove_mdev(mdev)
     site.rescan()
-    eventually(lambda: free_in_placement(site, "mtty") == 24)
+    until(lambda: free_in_placement(site, "mtty") == 24)
 
 
 def test_an_address_means_the_card_that_is_there_now(openstack, site):
@@ -134,10 +134,10 @@ def test_an_address_means_the_card_that_is_there_now(openstack, site):
     old = site.device(address)["uuid"]
     site.tree.set(address, device="0x5005")
     site.rescan()
-    eventually(lambda: len(site.api.get(f"/v2/devices?address={address}")["devices"]) == 2)
+    until(lambda: len(site.api.get(f"/v2/devices?address={address}")["devices"]) == 2)
     answer = openstack.json(f"device explain --host {site.host} {address}")
     assert answer["uuid"] != old
     assert answer["health"] == "ok"
     site.tree.set(address, device="0x5004")
     site.rescan()
-    eventually(lambda: openstack.json(f"device explain --host {site.host} {address}")["uuid"] == old)
+    until(lambda: openstack.json(f"device explain --host {site.host} {address}")["uuid"] == old)

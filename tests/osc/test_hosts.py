@@ -1,4 +1,4 @@
-from tests.support.servers import eventually
+from tests.support.waiting import until
 
 
 def test_list_and_its_filter(openstack, site):
@@ -23,19 +23,19 @@ def test_a_bad_file_shows_as_a_problem(openstack, site):
     with path.open("a") as rules:
         rules.write("  - driver: nvidia\n    tpye: T4-2Q\n")
     try:
-        (problem,) = eventually(lambda: openstack.json("host list")[0]["problems"])
+        (problem,) = until(lambda: openstack.json("host list")[0]["problems"])
         assert "tpye" in problem
         assert "tpye" in openstack.ok("host list --sort-column problems")
     finally:
         site.select(good)
-        eventually(lambda: not site.view()["problems"])
+        until(lambda: not site.view()["problems"])
 
 
 def test_rescan_finds_what_sent_no_event(openstack, site):
     for available in (3, 4):
         site.tree.set("mdpy", **{"mdev_supported_types/mdpy-vga/available_instances": available})
         assert openstack.ok(f"host rescan {site.host}") == ""
-        eventually(lambda available=available: site.device("mdpy")["places"]["free"] == available, seconds=30)
+        until(lambda available=available: site.device("mdpy")["places"]["free"] == available, seconds=30)
 
 
 def test_delete_waits_for_the_last_server_and_an_unknown_name_stops_no_other(openstack, site):
@@ -44,13 +44,13 @@ def test_delete_waits_for_the_last_server_and_an_unknown_name_stops_no_other(ope
         f"host {site.host} has 1 bound accelerator requests (HTTP 409)"
     )
     site.delete(arq["instance_uuid"])
-    eventually(lambda: site.device("0000:5e:00.0")["places"]["free"])
+    until(lambda: site.device("0000:5e:00.0")["places"]["free"])
 
     assert openstack.refusal(f"host delete nowhere {site.host}") == "host nowhere was not found (HTTP 404)"
     assert "Host delete by" in (site.state / "log").read_text()
     with (site.state / "devices.yaml").open("a") as rules:
         rules.write("# a change makes the agent report, which brings the host back\n")
-    eventually(lambda: site.device("mtty")["places"]["free"] == 24)
+    until(lambda: site.device("mtty")["places"]["free"] == 24)
     site.settle()
 
 

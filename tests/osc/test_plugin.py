@@ -1,15 +1,13 @@
 """The plugin among OpenStackClient's parts: loading, the catalog, Keystone, and a service that is not ours."""
 
 import json
-import subprocess
 import sys
 from contextlib import contextmanager
 from importlib.metadata import entry_points
 
 import pytest
 
-from tests.osc.shell import clean_environment
-from tests.osc.site import BIN
+from tests.support.processes import BIN, run
 from tests.support.standins import Keystone, StandIn
 
 UUID = "00000000-0000-0000-0000-000000000007"
@@ -82,15 +80,14 @@ def test_no_name_is_a_stock_commands():
 
 def test_loading_the_plugin_imports_only_the_standard_library():
     program = "import sys; old = set(sys.modules); import accelsvc.osc.plugin; print(*set(sys.modules) - old)"
-    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    loaded = run(sys.executable, "-c", program).stdout.split()
     ours = {name for name in loaded if name.partition(".")[0] not in sys.stdlib_module_names}
     assert ours == {"accelsvc", "accelsvc.osc", "accelsvc.osc.plugin"}
 
 
 def test_the_installed_command_exits_with_the_answer(openstack, site):
     words = ["accelerator", "device", "profile", "check", site.api.profile({"resources:PGPU": "1"}), "-f", "json"]
-    environment = clean_environment() | openstack.environment
-    done = subprocess.run([BIN / "openstack", *words], env=environment, capture_output=True, text=True)
+    done = run(BIN / "openstack", *words, env=openstack.environment, check=False)
     assert (done.returncode, json.loads(done.stdout)["state"], done.stderr) == (3, "unavailable", "")
 
 

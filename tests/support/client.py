@@ -1,11 +1,13 @@
 """Callers of the accelerator API and of Placement, over HTTP or straight into a WSGI application."""
 
 import json
-from dataclasses import dataclass, replace
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from http.client import HTTPConnection
 from typing import Any
+from urllib.parse import urlsplit
 from uuid import uuid4
 
-import requests
 import webob
 
 ROLES = {
@@ -30,31 +32,80 @@ class Reply:
         return json.loads(self.text or "null")
 
     @property
+    def body(self):
+        """Decoded if it is JSON, and otherwise the text."""
+        return (
+            self.json
+            if self.text and self.headers.get("Content-Type", "").startswith("application/json")
+            else self.text
+        )
+
+    @property
     def fault(self):
         return json.loads(self.json["error_message"])["faultstring"]
 
 
 @dataclass(frozen=True)
 class Client:
+    """Each request has a connection of its own, so threads may share a client. See also `kept_alive`."""
+
     target: Any  # a base URL or a WSGI application
-    headers: dict
+    headers: dict = field(default_factory=dict)
+    connection: HTTPConnection | None = None
+
+    def kept_alive(self):
+        """This client on one lasting connection, for one thread. It is light enough to benchmark with."""
+        return replace(self, connection=self._connect())
+
+    def request(self, method, path, body=None, headers=()):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", "Accept": "application/json"} | self.headers | dict(headers)
+        if not isinstance(self.target, str):
+            request = webob.Request.blank(path, method=method, body=data or b"", headers=headers)
+            reply = request.get_response(self.target)
+            return Reply(reply.status_code, reply.headers, reply.body.decode())
+        message = (method, urlsplit(self.target).path + path, data, headers)
+        if not self.connection:
+            with closing(self._connect()) as connection:
+                return _exchange(connection, *message)
+        if self.connection.sock:
+            with suppress(ConnectionError):  # the server may have closed it while it was idle
+                return _exchange(self.connection, *message)
+        return _exchange(self.connection, *message)
 
     def __call__(self, method, path, body=None, **headers):
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json", "Accept": "application/json"} | self.headers | headers
-        if isinstance(self.target, str):
-            reply = requests.request(method, self.target + path, data=data, headers=headers, timeout=60)
-            return Reply(reply.status_code, reply.headers, reply.text)
-        reply = webob.Request.blank(path, method=method, body=data or b"", headers=headers).get_response(self.target)
-        return Reply(reply.status_code, reply.headers, reply.body.decode())
+        return self.request(method, path, body, headers)
 
-    def ok(self, method, path, body=None):
-        reply = self(method, path, body)
+    def ok(self, method, path, body=None, headers=()):
+        """The body of a call that must succeed."""
+        reply = self.request(method, path, body, headers)
         assert reply.status < 300, f"{method} {path}: {reply.status} {reply.text}"
-        return reply.json
+        return reply.body if reply.text else None
 
     def get(self, path):
         return self.ok("GET", path)
+
+    def post(self, path, body=None):
+        return self.ok("POST", path, body)
+
+    def put(self, path, body=None):
+        return self.ok("PUT", path, body)
+
+    def delete(self, path):
+        return self.ok("DELETE", path)
+
+    def _connect(self):
+        return HTTPConnection(urlsplit(self.target).netloc, timeout=120)
+
+
+def _exchange(connection, method, path, data, headers):
+    try:
+        connection.request(method, path, data, headers)
+        reply = connection.getresponse()
+        return Reply(reply.status, reply.headers, reply.read().decode())
+    except Exception:
+        connection.close()
+        raise
 
 
 class Accelerator(Client):

@@ -1,4 +1,4 @@
-"""The database servers and the broker of this machine, where it has them.
+"""Database servers and the broker: those of this machine, where it has them, or private ones.
 
 ACCELSVC_TEST_MYSQL and ACCELSVC_TEST_POSTGRESQL name accounts that may create databases.
 """
@@ -6,19 +6,73 @@ ACCELSVC_TEST_MYSQL and ACCELSVC_TEST_POSTGRESQL name accounts that may create d
 import os
 import shutil
 import socket
-import subprocess
-import time
 from contextlib import contextmanager
 from uuid import uuid4
 
 import pytest
 import sqlalchemy as sa
 
-ADMIN_URLS = {
-    "mysql": os.environ.get("ACCELSVC_TEST_MYSQL", "mysql+pymysql://root@127.0.0.1"),
-    "postgresql": os.environ.get("ACCELSVC_TEST_POSTGRESQL", "postgresql+psycopg2://postgres@127.0.0.1/postgres"),
-}
-BACKENDS = ["sqlite", *ADMIN_URLS]
+from tests.support.processes import run
+
+
+class DatabaseServer:
+    """A MariaDB or PostgreSQL server, reached as its administrator."""
+
+    def __init__(self, admin_url):
+        self.admin_url = sa.make_url(admin_url)
+
+    def url_of(self, database, **account):
+        return self.admin_url.set(database=database, **account).render_as_string(hide_password=False)
+
+    def connect(self, database=None):
+        """Each statement commits by itself, unless one says BEGIN."""
+        url = self.admin_url.set(database=database)
+        return sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool).connect()
+
+    def sql(self, statement, *values, database=None):
+        """Its rows, if it has any. `values` take the place of each %s."""
+        with self.connect(database) as conn:
+            result = conn.exec_driver_sql(statement, values, execution_options={"no_parameters": not values})
+            return result.all() if result.returns_rows else []
+
+    def answers(self):
+        try:
+            return bool(self.sql("SELECT 1"))
+        except sa.exc.DBAPIError:
+            return False
+
+    def drop(self, database):
+        force = " WITH (FORCE)" if self.admin_url.get_backend_name() == "postgresql" else ""
+        self.sql(f"DROP DATABASE IF EXISTS {database}{force}")
+
+
+class LocalBroker:
+    """The RabbitMQ of this machine, on which each user takes a virtual host of its own."""
+
+    def answers(self):
+        return shutil.which("rabbitmqctl") and run("rabbitmqctl", "ping", check=False).returncode == 0
+
+    def url_of(self, vhost):
+        return f"rabbit://guest:guest@127.0.0.1:5672/{vhost}"
+
+    def vhosts(self):
+        return run("rabbitmqctl", "--silent", "list_vhosts").stdout.splitlines()
+
+    def create(self, vhost):
+        run("rabbitmqctl", "add_vhost", vhost)
+        run("rabbitmqctl", "set_permissions", "--vhost", vhost, "guest", ".*", ".*", ".*")
+
+    def drop(self, vhost):
+        run("rabbitmqctl", "delete_vhost", vhost)
+
+
+MARIADB = DatabaseServer(os.environ.get("ACCELSVC_TEST_MYSQL", "mysql+pymysql://root@127.0.0.1"))
+POSTGRESQL = DatabaseServer(
+    os.environ.get("ACCELSVC_TEST_POSTGRESQL", "postgresql+psycopg2://postgres@127.0.0.1/postgres")
+)
+RABBITMQ = LocalBroker()
+DATABASE_SERVERS = {"mysql": MARIADB, "postgresql": POSTGRESQL}
+BACKENDS = ["sqlite", *DATABASE_SERVERS]
 
 
 def missing(what):
@@ -28,6 +82,11 @@ def missing(what):
     pytest.skip(what)
 
 
+def program(name, *folders):
+    """Its path, from these folders or else from PATH."""
+    return shutil.which(name, path=os.pathsep.join([*map(str, folders), *os.get_exec_path()])) or missing(f"no {name}")
+
+
 @contextmanager
 def database(backend, folder):
     """The URL of an empty database, which is dropped afterwards."""
@@ -35,32 +94,14 @@ def database(backend, folder):
     if backend == "sqlite":
         yield f"sqlite:///{folder}/{name}.sqlite"
         return
-    url = sa.make_url(ADMIN_URLS[backend])
-    admin = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    server = DATABASE_SERVERS[backend]
+    if not server.answers():
+        missing(f"no {backend} server takes {server.admin_url}; set ACCELSVC_TEST_{backend.upper()}")
+    server.sql(f"CREATE DATABASE {name}")
     try:
-        with admin.connect() as conn:
-            conn.exec_driver_sql(f"CREATE DATABASE {name}")
-    except sa.exc.DBAPIError:
-        missing(f"no {backend} server takes {url}; set ACCELSVC_TEST_{backend.upper()}")
-    try:
-        yield url.set(database=name).render_as_string(hide_password=False)
+        yield server.url_of(name)
     finally:
-        with admin.connect() as conn:
-            conn.exec_driver_sql(f"DROP DATABASE {name}" + (" WITH (FORCE)" if backend == "postgresql" else ""))
-
-
-@contextmanager
-def broker():
-    """The transport URL of a virtual host of its own on the local RabbitMQ."""
-    name = f"accelsvc_test_{uuid4().hex[:12]}"
-    control = shutil.which("rabbitmqctl")
-    if not control or subprocess.run([control, "add_vhost", name], capture_output=True).returncode:
-        missing("no RabbitMQ that rabbitmqctl can administer")
-    try:
-        subprocess.run([control, "set_permissions", "-p", name, "guest", *[".*"] * 3], capture_output=True, check=True)
-        yield f"rabbit://guest:guest@127.0.0.1:5672/{name}"
-    finally:
-        subprocess.run([control, "delete_vhost", name], capture_output=True)
+        server.drop(name)
 
 
 def free_port():
@@ -68,15 +109,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def eventually(probe, seconds=60):
-    """The first true result of `probe`. A failed assertion or connection counts as not yet."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            result = probe()
-            assert result, f"still {result!r} after {seconds} s"
-            return result
-        except (AssertionError, OSError):
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(0.05)
+def listens(port):
+    """True, or an OSError."""
+    socket.create_connection(("127.0.0.1", port), timeout=5).close()
+    return True

@@ -11,6 +11,7 @@ from accelsvc.common import config
 from accelsvc.rpc.transport import Bus
 from tests.cloud.accelerators import Agent
 from tests.cloud.site import COMPUTES
+from tests.support.waiting import until
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ class Bench:
 
     def until_settled(self):
         with self.db.connect() as conn:
-            while conn.exec_driver_sql("SELECT 1 FROM devices WHERE dirty_since IS NOT NULL LIMIT 1").first():
-                time.sleep(0.003)
+            dirty = "SELECT 1 FROM devices WHERE dirty_since IS NOT NULL LIMIT 1"
+            until(lambda: not conn.exec_driver_sql(dirty).first(), 3600, every=0.003)
 
 
 def timed(action, *args):

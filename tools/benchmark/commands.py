@@ -1,15 +1,15 @@
 """Each command, from its start to its end or its first answer."""
 
 import shutil
-import subprocess
-import time
 
 from accelsvc.agent import devicefile
 from accelsvc.agent.scanning import Scanner
 from accelsvc.drivers import base as drivers
 from tests.cloud import keystone
-from tests.cloud.accelerators import BIN
 from tests.host.trees import Host
+from tests.support import processes
+from tests.support.processes import BIN
+from tests.support.waiting import until
 from tools.benchmark import reports, seeding
 from tools.benchmark.bench import median_ms, show, timed
 
@@ -17,7 +17,7 @@ from tools.benchmark.bench import median_ms, show, timed
 def time_each(bench, hosts):
     def run(case, *argv, times=1, ok=(0,), env=None):
         def once():
-            done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, env=env)
+            done = processes.run(*argv, env=env, check=False)
             assert done.returncode in ok, (argv, done.stderr[-2000:])
 
         show(f"{hosts} hosts: {case}", ms=round(median_ms(once, times)))
@@ -71,26 +71,20 @@ def _openstack(bench, run, host):
 
 
 def _starts(bench, hosts):
-    processes, admin = bench.cloud.processes, bench.client(bench.ours, version="2.4")
+    services, admin = bench.cloud.processes, bench.client(bench.ours, version="2.4")
 
     def heard():
         return bench.scalar(f"SELECT turn FROM hosts WHERE name = '{bench.ours.host}'")
 
     def start(name, is_up):
-        processes.start(name)
-        while True:
-            try:
-                if is_up():
-                    return
-            except OSError:
-                pass
-            time.sleep(0.01)
+        services.start(name)
+        until(is_up, every=0.01)
 
     def synced():
         return admin.get(f"/hosts/{bench.ours.host}")["placement_synced"]
 
     for name in ("api-0", "conductor-0", f"agent-{bench.ours.host}"):
-        processes.terminate(f"accelsvc-{name}")
+        services.terminate(f"accelsvc-{name}")
         if name == "conductor-0":
             admin.post(f"/hosts/{bench.ours.host}/enable")  # leaves work for it
         turn = heard()

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from uuid import uuid4
 
-from tests.cloud.site import CloudError
 from tools.benchmark.bench import compare, timed
 
 ROUNDS = 4  # the services take turns, so that a drift of the machine falls on both
@@ -39,7 +38,7 @@ class Lives:
             while True:
                 try:
                     result.times.append(timed(self._life, nova))
-                except CloudError:
+                except AssertionError:
                     result.failed += 1
                 if time.monotonic() > began + seconds:
                     return
@@ -55,8 +54,8 @@ class Lives:
         instance = str(uuid4())
         nova.get(f"/device_profiles?name={self._profile}")
         reply = nova.bind(nova.new_arqs(self._profile), self._provider, instance, self._side.host)
-        if reply.status != 202 or [arq["state"] for arq in nova.arqs_of(instance)] != ["Bound"]:
-            raise CloudError(f"the bind gave {reply.status} {reply.body}")
+        assert reply.status == 202, reply.text
+        assert [arq["state"] for arq in nova.arqs_of(instance)] == ["Bound"]
         nova.release(instance)
 
 
