@@ -110,7 +110,9 @@ class Agent:
         inventory = self._inventory(scan, rules, marks)
         self._log_news(inventory)
         # Only the reply to a whole inventory says which devices are held.
-        reply = self._reporter.report(inventory, cleaned, self._conf.agent.report_interval, whole=bool(waiting))
+        reply = self._reporter.report(
+            inventory, map(wire.TaskResult, cleaned), self._conf.agent.report_interval, whole=bool(waiting)
+        )
         if reply.refusal or self._stopping.is_set():
             self._cleaner.assign(())
             if reply.refusal:

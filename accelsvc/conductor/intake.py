@@ -22,7 +22,10 @@ class Intake:
         self._conf, self._db, self._notifier = conf, db, notifier
 
     def report(self, report: Report) -> Reply:
-        if report.inventory is None and not report.cleaned:
+        for result in report.results:
+            if result.error:
+                LOG.warning("Host %s has not finished the task %s: %s", report.host, result.uuid, result.error)
+        if report.inventory is None and not report.succeeded:
             return self._db.run(self._heartbeat, report)
         reply, changes = self._db.transact(self._news, report)
         for change in changes:
@@ -41,7 +44,7 @@ class Intake:
             return Reply(resend=True)
         if refusal := self._refusal(conn, host, report):
             return refusal
-        if host.digest != report.digest or not hosts.take_turn(conn, host, report.machine):
+        if host.digest != report.digest or not hosts.take_turn(conn, host, report.boot_id):
             return Reply(host.turn, resend=True)
         return Reply(host.turn + 1, cleanups=bindings.cleanups(conn, host.id))
 
@@ -53,14 +56,14 @@ class Intake:
             host = hosts.add(conn, report.host, inventory.root_names or (report.host,))
         if refusal := self._refusal(conn, host, report):
             return refusal, []
-        in_turn = report.turn == host.turn and (inventory is not None or report.digest == host.digest)
-        if not (in_turn and hosts.take_turn(conn, host, report.machine, digest=report.digest)):
+        in_turn = report.report_generation == host.turn and (inventory is not None or report.digest == host.digest)
+        if not (in_turn and hosts.take_turn(conn, host, report.boot_id, digest=report.digest)):
             return Reply(host.turn, resend=True), []
 
         stored = devices.of_host(conn, host.id)
         # Nova may have created the mdev between the cleaning and the scan.
         found = inventory.devices if inventory else [device.facts for device in stored]
-        if cleaned := set(report.cleaned) - {occupant.uuid for device in found for occupant in device.occupants}:
+        if cleaned := report.succeeded - {occupant.uuid for device in found for occupant in device.occupants}:
             for device in stored:
                 if cleaned.intersection(hold.uuid for hold in device.holds):
                     devices.touch(conn, device.id)
@@ -74,7 +77,7 @@ class Intake:
     def _refusal(self, conn: sa.Connection, host: Row, report: Report) -> Reply | None:
         """Another boot id is a reboot if the last one has missed a report, and else a second machine."""
         patience = min(1.5 * report.interval, self._conf.conductor.host_down_after)
-        if host.machine in (None, report.machine) or host.last_seen_at < clock.after(-patience):
+        if host.machine in (None, report.boot_id) or host.last_seen_at < clock.after(-patience):
             return None
         hosts.update(conn, host.id, rival_seen_at=clock.now())
         return Reply(refusal=f"another machine, or this one before its reboot, has just reported as {report.host}")

@@ -10,9 +10,10 @@ from oslo_config import cfg
 from oslo_messaging._metrics.client import oslo_messaging_metrics
 
 from accelsvc.model.errors import ConfigError, Error, Unavailable
-from accelsvc.rpc import wire
+from accelsvc.rpc import wire, wire_v1
 
 EXCHANGE = "accelsvc"
+_TOO_OLD = f"the conductor is older than this agent and does not serve RPC {wire.VERSION}; upgrade it first"
 FIRST_TIMEOUT = 8
 
 
@@ -33,7 +34,7 @@ class Bus:
         self._conf, self._timeout = conf, FIRST_TIMEOUT
         # No retries: the sender has a timer of its own, and newer news by then.
         self._conductors, self._agents = (
-            messaging.get_rpc_client(self._transport, messaging.Target(topic=topic, version=wire.VERSION), retry=0)
+            messaging.get_rpc_client(self._transport, messaging.Target(topic=topic, version=wire.WAKE_VERSION), retry=0)
             for topic in (wire.CONDUCTOR_TOPIC, wire.AGENT_TOPIC)
         )
 
@@ -44,7 +45,7 @@ class Bus:
         # Without `at_least_once`, a report sent before any conductor has made its queue waits out the timeout.
         routed = messaging.TransportOptions(at_least_once=True)
         with _delivering():
-            client = self._conductors.prepare(timeout=timeout, transport_options=routed)
+            client = self._conductors.prepare(version=wire.VERSION, timeout=timeout, transport_options=routed)
             reply = client.call({}, "report", report=msgspec.to_builtins(report))
         self._timeout = FIRST_TIMEOUT
         return msgspec.convert(reply, wire.Reply)
@@ -58,7 +59,7 @@ class Bus:
             self._agents.prepare(server=host).cast({}, "wake")
 
     def conductor_server(self, conductor: wire.Conductor, wake: Callable[[], None]) -> Any:
-        return self._server(wire.CONDUCTOR_TOPIC, _Waking(wake), _Reporting(conductor))
+        return self._server(wire.CONDUCTOR_TOPIC, _Waking(wake), _Reporting(conductor), _ReportingV1(conductor))
 
     def agent_server(self, wake: Callable[[], None]) -> Any:
         return self._server(wire.AGENT_TOPIC, _Waking(wake))
@@ -75,14 +76,18 @@ def _delivering() -> Iterator[None]:
         yield
     except messaging.exceptions.MessageUndeliverable:
         raise Unavailable("no conductor has connected to the message broker yet") from None
+    except messaging.UnsupportedVersion:  # some drivers raise it as it is, and others as a RemoteError
+        raise Unavailable(_TOO_OLD) from None
     except messaging.RemoteError as error:  # its own text is the conductor's whole traceback
+        if error.exc_type == messaging.UnsupportedVersion.__name__:
+            raise Unavailable(_TOO_OLD) from None
         raise Unavailable(f"the conductor failed: {error.value}") from None
     except Exception as error:  # on a first connection, oslo.messaging lets its driver's own errors through
         raise Unavailable(f"no answer through the message broker: {error}") from error
 
 
 class _Waking:
-    target = messaging.Target(version=wire.VERSION)
+    target = messaging.Target(version=wire.WAKE_VERSION)
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
@@ -99,6 +104,16 @@ class _Reporting:
 
     def report(self, _context: object, report: object) -> Any:
         try:
-            return msgspec.to_builtins(self._conductor.report(msgspec.convert(report, wire.Report)))
+            return msgspec.to_builtins(self._serve(report))
         except (Error, msgspec.ValidationError) as error:
             raise messaging.ExpectedException() from error
+
+    def _serve(self, report: object) -> object:
+        return self._conductor.report(msgspec.convert(report, wire.Report))
+
+
+class _ReportingV1(_Reporting):
+    target = messaging.Target(version=wire_v1.VERSION)
+
+    def _serve(self, report: object) -> object:
+        return wire_v1.serve(self._conductor, msgspec.convert(report, wire_v1.Report))

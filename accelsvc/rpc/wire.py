@@ -2,6 +2,9 @@
 
 A reader ignores fields that it does not know and fills in those that are absent, so adding a field
 with a default needs no new version. Anything else does, and a conductor keeps serving the version before.
+
+A reply gives the agent its tasks, in one list for each kind, so an agent passes over a kind that it does not
+know. Every reply lists all that are pending. Later reports bring their results, which are alike for all kinds.
 """
 
 import hashlib
@@ -12,33 +15,47 @@ import msgspec
 
 from accelsvc.model.inventory import Cleanup, HostReport
 
-VERSION = "1.0"
+VERSION = "2.0"
+WAKE_VERSION = "1.0"  # a wake-up has never changed, so it reaches the agents of every release
 CONDUCTOR_TOPIC = "accelsvc-conductor"
 AGENT_TOPIC = "accelsvc-agent"
 
 
 @dataclass(frozen=True, slots=True)
+class TaskResult:
+    uuid: str  # of the task
+    error: str | None = None  # why it has not succeeded so far; the agent keeps trying while it is listed
+
+
+@dataclass(frozen=True, slots=True)
 class Report:
     host: str
-    machine: str  # the kernel's boot id, which tells apart two machines under one host name
-    digest: str
-    # The `turn` of the last reply, 0 at first. An inventory or a clean-up counts only if no other report
+    boot_id: str  # the kernel's, which tells apart two machines under one host name
+    digest: str  # of the inventory
+    # That of the last reply, 0 at first. An inventory or a result counts only if no other report
     # was accepted since, which orders reports without trusting a clock.
-    turn: int = 0
+    report_generation: int = 0
     interval: float = 60
     inventory: HostReport | None = None
-    # Send these with the digest of a scan that began after the cleaning ended, until a reply
-    # no longer lists them.
-    cleaned: tuple[str, ...] = ()
+    # A success comes with the digest of a scan that began after the task ended.
+    results: tuple[TaskResult, ...] = ()
+
+    @property
+    def succeeded(self) -> frozenset[str]:
+        """The UUIDs of the tasks that are done."""
+        return frozenset(result.uuid for result in self.results if result.error is None)
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    turn: int = 0
-    resend: bool = False  # report again at once, with this turn and the whole inventory
-    refusal: str | None = None  # why this agent is not heard; it must clean and prepare nothing
-    cleanups: tuple[Cleanup, ...] = ()  # all that are pending; meaningless with `resend` or `refusal`
-    held: tuple[str, ...] = ()  # with an accepted inventory or `cleaned`: addresses of devices with a bound ARQ
+    """With `resend` or `refusal`, the fields below those mean nothing."""
+
+    report_generation: int = 0
+    resend: bool = False  # report again at once, with this generation and the whole inventory
+    refusal: str | None = None  # why this agent is not heard; it must run no task
+    cleanups: tuple[Cleanup, ...] = ()
+    held: tuple[str, ...] = ()  # addresses of the devices with a bound ARQ; only in reply to a whole inventory
+    nova_attaches_unmanaged: bool = False  # the host's root provider has the trait of accelsvc's Nova driver
 
 
 class Conductor(Protocol):

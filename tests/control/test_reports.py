@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from accelsvc.model.inventory import FileState, HostReport
-from accelsvc.rpc import wire
+from accelsvc.rpc import wire, wire_v1
 from tests.support import hardware
 from tests.support.rig import Host
 
@@ -19,8 +19,8 @@ def whole(host, turn, *devices):
 
 def test_a_late_or_repeated_report_never_overwrites_a_newer_one(rig):
     host = rig.host(hardware.t4())
-    late = whole(host, host.beat().turn)
-    turn = host.beat().turn  # even one that says only "no change" is newer
+    late = whole(host, host.beat().report_generation)
+    turn = host.beat().report_generation  # even one that says only "no change" is newer
     assert rig.report(late).resend
     accepted = whole(host, turn, hardware.t4(), hardware.card())
     assert not rig.report(accepted).resend
@@ -54,7 +54,7 @@ def test_what_a_host_cannot_speak_for_keeps_its_state(rig, silence, health):
 
 def test_another_machine_is_refused_until_the_first_has_missed_a_report(rig):
     first = rig.host(hardware.t4())
-    second = Host(rig, first.name, machine="boot-2")
+    second = Host(rig, first.name, boot_id="boot-2")
     assert second.report(hardware.card()).refusal
     assert (first.device()["health"], "second machine" in first.view()["problems"][0]) == ("ok", True)
     rig.pass_time(91)
@@ -74,8 +74,8 @@ def test_a_host_cannot_call_another_hosts_place_clean(rig):
 def test_the_report_of_each_release_is_served(rig, path):
     """A release records one report. A conductor must go on serving those that are here."""
     recorded = json.loads(path.read_text())
-    report = msgspec.convert(recorded["report"] | {"from_a_later_release": 1}, wire.Report)
-    assert recorded["reply"].items() <= json.loads(msgspec.json.encode(rig.report(report))).items()
+    report = msgspec.convert(recorded["report"] | {"from_a_later_release": 1}, wire_v1.Report)
+    assert recorded["reply"].items() <= json.loads(msgspec.json.encode(wire_v1.serve(rig, report))).items()
     shown = rig.admin.get("/v2/devices")["devices"]
     assert {device["address"]: device["places"]["free"] for device in shown} == recorded["free"]
 

@@ -123,9 +123,12 @@ class World:
             return replace(kind.device, occupants=occupants)
 
         inventory = replace(self.host.inventory, devices=tuple(device(*item) for item in self.kinds.items()))
-        reply = self.host.reporter.report(inventory, cleaned)
+        results = tuple(map(wire.TaskResult, cleaned))
+        reply = self.host.reporter.report(inventory, results)
         self.reports.append(
-            wire.Report(self.host.name, "boot-1", wire.digest(inventory), reply.turn - 1, 60, inventory, tuple(cleaned))
+            wire.Report(
+                self.host.name, "boot-1", wire.digest(inventory), reply.report_generation - 1, 60, inventory, results
+            )
         )
         assert {cleanup.uuid for cleanup in reply.cleanups} == {use.uuid for use in self.dirty}
 

@@ -13,9 +13,10 @@ class Peer:
     """Answers reports as the wire format says a conductor does."""
 
     def __init__(self):
-        self.reports, self.inventory, self.turn = [], None, 0
+        self.reports, self.inventory, self.generation = [], None, 0
         self.pending, self.held = {}, ()
         self.refusal, self.down = None, False
+        self.has_nova_driver = False
 
     def report(self, report):
         self.reports.append(report)
@@ -23,16 +24,21 @@ class Peer:
             raise Unavailable("down")
         if self.refusal:
             return wire.Reply(refusal=self.refusal)
-        has_news = report.inventory is not None or report.cleaned
+        has_news = report.inventory is not None or report.succeeded
         unknown = report.inventory is None and (not self.inventory or wire.digest(self.inventory) != report.digest)
-        if unknown or (has_news and report.turn != self.turn):
-            return wire.Reply(self.turn, resend=True)
+        if unknown or (has_news and report.report_generation != self.generation):
+            return wire.Reply(self.generation, resend=True)
         if has_news:
-            self.turn += 1
+            self.generation += 1
             self.inventory = report.inventory or self.inventory
-            for uuid in report.cleaned:
+            for uuid in report.succeeded:
                 self.pending.pop(uuid, None)
-        return wire.Reply(self.turn, cleanups=tuple(self.pending.values()), held=self.held if has_news else ())
+        return wire.Reply(
+            self.generation,
+            cleanups=tuple(self.pending.values()),
+            held=self.held if report.inventory else (),
+            nova_attaches_unmanaged=self.has_nova_driver,
+        )
 
     @property
     def devices(self):

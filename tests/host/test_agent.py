@@ -118,12 +118,12 @@ def test_a_clean_up_that_is_issued_again_is_done_again(host, rig):
     answer = peer.report
 
     def late_mdev(report):
-        if report.cleaned and not (host.path("mtty") / UUID).exists():
+        if report.succeeded and not (host.path("mtty") / UUID).exists():
             cleanup = peer.pending[UUID]
             answer(report)
             host.add_mdev("mtty", "mtty-1", UUID)
             peer.pending[UUID] = cleanup
-            return answer(type(report)(report.host, report.machine, report.digest))
+            return answer(type(report)(report.host, report.boot_id, report.digest))
         return answer(report)
 
     peer.report = late_mdev
@@ -169,7 +169,7 @@ def test_a_refused_agent_cleans_nothing(host, rig):
     host.remove_mdev(UUID)
     until(lambda: not any(thread.name == "cleanup" for thread in threading.enumerate()))
     rig.settle()
-    assert not any(report.cleaned for report in peer.reports)
+    assert not any(report.succeeded for report in peer.reports)
 
 
 def test_the_command_refuses_a_twin_and_stops_while_the_broker_is_down(tmp_path):

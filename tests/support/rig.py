@@ -127,9 +127,9 @@ class Rig:
 class Host:
     """An agent without hardware, and Nova's part in a server's life on its host."""
 
-    def __init__(self, rig, name, machine="boot-1"):
+    def __init__(self, rig, name, boot_id="boot-1"):
         self.rig, self.name, self.root = rig, name, None
-        self.reporter = Reporter(name, machine, rig)
+        self.reporter = Reporter(name, boot_id, rig)
         self.inventory = HostReport(root_names=(name,))
 
     def report(self, *devices, settle=True, **inventory):
@@ -137,7 +137,7 @@ class Host:
         return self.beat(settle=settle)
 
     def beat(self, cleaned=(), settle=True):
-        reply = self.reporter.report(self.inventory, cleaned)
+        reply = self.reporter.report(self.inventory, map(wire.TaskResult, cleaned))
         if settle:
             self.rig.settle()
         return reply

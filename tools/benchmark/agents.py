@@ -8,7 +8,7 @@ import random
 import threading
 import time
 
-from accelsvc.agent.reporting import Reporter
+from accelsvc.agent.reporting import RETRY, Reporter
 from accelsvc.model.errors import Unavailable
 from tools.benchmark import seeding
 
@@ -30,11 +30,12 @@ def simulate(bus, inventories, spread, started):
 
 def _live(reporter, inventory, chance, gate, spread):
     gate.wait()
-    pause, retry = chance.uniform(0, spread), 0.5
+    pause, failures = chance.uniform(0, spread), 0
     while True:
         time.sleep(pause)
         try:
             reporter.report(inventory)
-            pause, retry = INTERVAL * chance.uniform(0.9, 1), 0.5
+            pause, failures = INTERVAL * chance.uniform(0.9, 1), 0
         except Unavailable:
-            pause, retry = retry * chance.uniform(0.5, 1), min(2 * retry, 15)
+            failures += 1
+            pause = RETRY.after(failures)
