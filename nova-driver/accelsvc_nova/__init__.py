@@ -1,0 +1,1 @@
+"""What `compute_driver = accelsvc.LibvirtDriver` runs inside nova-compute."""

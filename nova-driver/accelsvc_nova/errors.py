@@ -1,0 +1,14 @@
+"""Why a guest is not started. Nova shows these messages to the server's owner, so they name no host or address."""
+
+from nova import exception
+
+
+class DeviceUnavailable(exception.NovaException):  # type: ignore[misc]
+    msg_fmt = "The server was not started, as it would lack an accelerator: %(reason)s."
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason=reason)
+
+
+class NotReady(DeviceUnavailable):
+    """A cause that may pass by itself while a host or a cloud is starting."""

@@ -1,0 +1,72 @@
+"""What the driver reads and writes in Placement, through nova-compute's own client."""
+
+from collections import Counter
+from typing import Any
+
+from keystoneauth1 import exceptions
+from oslo_log import log
+
+from accelsvc_nova.arqs import Arq
+from accelsvc_nova.errors import DeviceUnavailable, NotReady
+
+LOG = log.getLogger(__name__)
+DRIVER_TRAIT = "CUSTOM_ACCELSVC_DRIVER"
+_OWNER_TRAIT = "OWNER_CYBORG"
+_VERSION = "1.14"  # the first with nested providers
+_CONFLICT_TRIES = 5
+
+Allocations = dict[str, dict[str, Any]]  # by provider UUID
+
+
+class Placement:
+    def __init__(self, report_client: Any, root_uuid: str) -> None:
+        self._client = report_client
+        self._root = root_uuid
+
+    def allocations_of(self, instance_uuid: str) -> Allocations:
+        allocations: Allocations = self._get(f"/allocations/{instance_uuid}")["allocations"]
+        return allocations
+
+    def is_accelerator(self, provider: str) -> bool:
+        # Nova's cached tree would not do: it learns of a new provider only minutes later.
+        return provider != self._root and _OWNER_TRAIT in self._get(f"/resource_providers/{provider}/traits")["traits"]
+
+    def accelerators_owed(self, allocations: Allocations) -> Counter[str]:
+        """How many devices the allocations hold on each accelerator provider of this host."""
+        # A pool's allocation has megabytes beside its count of shares, so the smallest amount is the count.
+        # During an evacuation the server also has allocations on the host that it leaves.
+        return Counter(
+            {
+                provider: min(allocation["resources"].values())
+                for provider, allocation in allocations.items()
+                if self.is_accelerator(provider)
+                and self._get(f"/resource_providers/{provider}")["root_provider_uuid"] == self._root
+            }
+        )
+
+    def withdraw_trait(self) -> None:
+        url = f"/resource_providers/{self._root}/traits"
+        for _ in range(_CONFLICT_TRIES):
+            body = self._get(url)
+            body["traits"] = [trait for trait in body["traits"] if trait != DRIVER_TRAIT]
+            if self._client.put(url, body, version=_VERSION).ok:
+                return
+        raise NotReady("Placement refused the change")
+
+    def _get(self, url: str) -> Any:
+        try:
+            response = self._client.get(url, version=_VERSION)
+            if response.ok:
+                return response.json()
+            LOG.warning("Placement answered GET %s with %s", url, response.status_code)
+        except exceptions.ClientException as error:
+            LOG.warning("Placement did not answer GET %s: %s", url, error)
+        raise NotReady("Placement could not be read")
+
+
+def require_covered(owed: Counter[str], arqs: list[Arq]) -> None:
+    if lacking := sum((owed - Counter(arq.provider for arq in arqs)).values()):
+        raise DeviceUnavailable(
+            f"no accelerator request covers {lacking} of the devices allocated to it; either a request was deleted, "
+            "or its flavor asks for the device itself, and not through accel:device_profile"
+        )

@@ -1,0 +1,60 @@
+from cloud import Cloud, Host  # isort: skip  # first, for eventlet
+
+import nova.conf
+import pytest
+
+from standins import Sysfs
+
+
+@pytest.fixture(scope="session")
+def cloud():
+    cloud = Cloud()
+    cloud.setUp()
+    yield cloud
+    cloud.doCleanups()
+
+
+@pytest.fixture
+def configure(cloud):
+    """Set options of nova.conf for one test."""
+    changed = []
+
+    def configure(group=None, **options):
+        changed.extend((name, (nova.conf.CONF[group] if group else nova.conf.CONF)[name], group) for name in options)
+        cloud.flags(group=group, **options)
+
+    yield configure
+    for name, value, group in reversed(changed):
+        nova.conf.CONF.set_override(name, value, group)
+
+
+@pytest.fixture
+def sysfs(tmp_path, monkeypatch):
+    sysfs = Sysfs(tmp_path / "sysfs")
+    sysfs.add_parent("mtty", "mtty-1", "mtty-2")
+    sysfs.add_parent("mdpy", "mdpy-vga")
+    sysfs.add_parent("0000:3b:00.0", "nvidia-11")
+    sysfs.add_parent("0000:af:00.0", "nvidia-11")
+    monkeypatch.setattr("nova.virt.accelsvc.LibvirtDriver.sysfs", sysfs.root)
+    monkeypatch.setattr("nova.privsep.path.writefile", sysfs.write)
+    return sysfs
+
+
+@pytest.fixture
+def start_host(cloud, sysfs):
+    hosts = []
+
+    def start_host(**kwargs):
+        hosts.append(Host(cloud, sysfs, **kwargs))
+        return hosts[-1]
+
+    yield start_host
+    cloud.accelerators.errors.clear()
+    for host in hosts:
+        host.service.kill()
+        del cloud.computes[host.name]
+
+
+@pytest.fixture
+def host(start_host):
+    return start_host()
