@@ -4,25 +4,24 @@ import logging
 import random
 import socket
 import threading
-from collections.abc import Collection
 from pathlib import Path
 
 from oslo_config import cfg
 
 import accelsvc
 from accelsvc.agent import watching
-from accelsvc.agent.cleaning import Cleaner
 from accelsvc.agent.files import Marks, Rules
-from accelsvc.agent.reporting import Reporter
+from accelsvc.agent.preparing import Preparer
+from accelsvc.agent.reporting import RETRY, Reporter
 from accelsvc.agent.scanning import Scan, Scanner
+from accelsvc.agent.tasks import Assignments, Runner, Task
 from accelsvc.common.service import Loop
-from accelsvc.drivers.base import UNPREPARED, Host
+from accelsvc.drivers.base import Host
 from accelsvc.model.errors import Unavailable
-from accelsvc.model.inventory import Device, Health, HostReport
+from accelsvc.model.inventory import Cleanup, HostReport
 from accelsvc.rpc import wire
 
 LOG = logging.getLogger(__name__)
-_FIRST_RETRY, _LONGEST_RETRY = 0.5, 15.0
 _MAX_PROBLEMS = 50
 
 
@@ -31,17 +30,16 @@ class Agent:
         self._conf = conf
         self._host = Host(conf.host, Path(conf.agent.sysfs_root), Path(conf.agent.state_dir))
         self._scanner = Scanner(self._host)
-        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        self._reporter = Reporter(conf.host, machine, conductor)
-        self._cleaner = Cleaner(lambda job: self._scanner.driver(job.driver).clean(job), self.wake)
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._reporter = Reporter(conf.host, boot_id, conductor)
+        runner = Runner(self.wake)
+        self._assignments, self._preparer = Assignments(runner), Preparer(runner, self._scanner.driver)
         self._rules, self._marks = Rules(), Marks()
         self._rules_watch = watching.FileWatch(lambda: conf.agent.device_config)
         self._marks_watch = watching.FileWatch(lambda: conf.agent.health_file)
         self._reading = threading.Lock()
         self._fqdn = ""
-        self._unprepared: dict[str, str] = {}  # problems, by the device's address
         self._logged: set[str] = set()
-        self._retry = _FIRST_RETRY
         self._woken, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="agent", daemon=True)
         self._files = Loop("files", self._follow_files, watching.FILE_POLL)
@@ -59,7 +57,7 @@ class Agent:
         self._files.stop()
         if self._thread.is_alive():
             self._thread.join(2)  # it may be waiting for a broker that is down
-        self._cleaner.assign(())
+        self._cancel_tasks()
 
     def wake(self) -> None:
         """Scan and report now."""
@@ -81,61 +79,59 @@ class Agent:
                 self.wake()
 
     def _run(self) -> None:
-        # Here, since it may wait for DNS. Like libvirt, take no answer that every machine would share.
+        # Not in `start`, as it may wait for DNS. Like libvirt, ignore "localhost", which every machine would share.
         fqdn = socket.getfqdn()
         self._fqdn = self._conf.host if fqdn.startswith("localhost") else fqdn
+        failures = 0
         while not self._stopping.is_set():
             self._woken.clear()
-            settled = False
+            accepted = False
             try:
-                settled = self._round()
+                accepted = self._round()
             except Unavailable as error:
                 LOG.warning("Cannot report: %s", error)
             except Exception:
                 LOG.exception("Cannot report")
+            failures = 0 if accepted else failures + 1
             # Jitter keeps a fleet that started together from reporting together.
-            pause = self._conf.agent.report_interval * random.uniform(0.9, 1)
-            if not settled:
-                pause = min(pause, self._retry * random.uniform(0.5, 1))
-            self._retry = _FIRST_RETRY if settled else min(2 * self._retry, _LONGEST_RETRY)
+            interval = self._conf.agent.report_interval * random.uniform(0.9, 1)
             if not self._stopping.is_set():
-                self._woken.wait(pause)
+                self._woken.wait(min(interval, self._preparer.pause if accepted else RETRY.after(failures)))
 
     def _round(self) -> bool:
-        """Returns whether nothing is left to try again."""
-        cleaned, rules, marks = self._cleaner.cleaned(), self._rules, self._marks
+        """Scan, report, and start the tasks that are due. Returns whether the conductor accepted the report."""
+        # Results are taken before the scan, so that the inventory shows what the tasks did.
+        results, rules, marks = self._assignments.results(), self._rules, self._marks
+        self._preparer.collect()
         scan = self._scanner.scan(rules.rules, marks.reasons)
-        waiting = [device for device in scan.devices if any(p.blocked == UNPREPARED for p in device.places)]
-        self._unprepared = {d.address: self._unprepared[d.address] for d in waiting if d.address in self._unprepared}
+        scan.devices = self._preparer.withhold(scan.devices)
         inventory = self._inventory(scan, rules, marks)
         self._log_news(inventory)
         # Only the reply to a whole inventory says which devices are held.
-        reply = self._reporter.report(
-            inventory, map(wire.TaskResult, cleaned), self._conf.agent.report_interval, whole=bool(waiting)
-        )
+        reply = self._reporter.report(inventory, results, self._conf.agent.report_interval, self._preparer.is_waiting)
         if reply.refusal or self._stopping.is_set():
-            self._cleaner.assign(())
+            self._cancel_tasks()
             if reply.refusal:
                 LOG.error("The conductor refuses this agent: %s", reply.refusal)
             return False
-        self._cleaner.assign(reply.cleanups, cleaned)
-        self._prepare(waiting, {*reply.held, *(cleanup.address for cleanup in reply.cleanups)})
-        return not waiting
+        self._assignments.update({cleanup.uuid: self._cleaning(cleanup) for cleanup in reply.cleanups}, results)
+        self._preparer.advance(reply)
+        return True
 
-    def _prepare(self, devices: list[Device], held: Collection[str]) -> None:
-        for device in devices:
-            if device.health in (Health.BLOCKED, Health.UNHEALTHY) and device.address not in held:
-                continue
-            try:
-                if self._scanner.driver(device.driver).prepare(device, device.address in held):
-                    self.wake()
-                self._unprepared.pop(device.address, None)
-            except Exception as error:
-                self._unprepared[device.address] = f"cannot prepare {device.address}: {error}"
+    def _cleaning(self, cleanup: Cleanup) -> Task:
+        def attempt() -> None:
+            self._scanner.driver(cleanup.driver).clean(cleanup)
+            LOG.info("Cleaned %s after %s", cleanup.place, cleanup.uuid)
+
+        return Task(cleanup.address, f"clean {cleanup.place}", attempt)
+
+    def _cancel_tasks(self) -> None:
+        self._assignments.update({})
+        self._preparer.cancel()
 
     def _inventory(self, scan: Scan, rules: Rules, marks: Marks) -> HostReport:
-        found = [rules.problem, marks.problem, *scan.problems, *self._unprepared.values()]
-        problems = [problem for problem in (*found, *self._cleaner.problems()) if problem]
+        found = [rules.problem, marks.problem, *scan.problems, *self._preparer.problems()]
+        problems = [problem for problem in (*found, *self._assignments.problems()) if problem]
         if len(problems) > _MAX_PROBLEMS:
             problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS} more"]
         named = self._conf.agent.resource_provider_name

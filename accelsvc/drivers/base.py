@@ -55,7 +55,11 @@ class Candidate:
 
 
 class Driver(ABC):
-    """One instance lives as long as the agent. `clean` runs in threads of its own, the rest in one other."""
+    """One instance lives as long as the agent.
+
+    `prepare` and `clean` run in threads of their own, and the rest in one other. `prepare` never runs at the
+    same time as another `prepare` or a `clean` of the same device.
+    """
 
     # Which of type, split, pool, geometry, physical_network, managed, unmanaged and options its rules may have.
     keys: ClassVar[frozenset[str]] = frozenset()
@@ -95,7 +99,7 @@ class Driver(ABC):
         """Make ready the places that `describe` blocked with `UNPREPARED`; return whether anything changed.
 
         Called until there are none. While `held`, guests hold places of the device, running or not:
-        take nothing from them.
+        take nothing from them. Otherwise no guest gets a place of the device until this returns. It may be slow.
         """
         return False
 

@@ -12,27 +12,48 @@ from accelsvc.model.rules import MigProfile
 _NAME = re.compile(r"(.+)-(\d)-(\d+)[A-Z]?(ME)?")
 
 
-def _eight_slots(slot_gb: int) -> dict[str, MigProfile]:
+def _eight_slots(eighth: int, quarter: int, half: int, whole: int) -> dict[str, MigProfile]:
+    """The arguments are the gigabytes by which NVIDIA names those parts of the board's memory."""
     return {
-        f"1g.{slot_gb}gb": MigProfile((0, 1, 2, 3, 4, 5, 6), 1),
-        f"1g.{2 * slot_gb}gb": MigProfile((0, 2, 4, 6), 2),
-        f"2g.{2 * slot_gb}gb": MigProfile((0, 2, 4), 2),
-        f"3g.{4 * slot_gb}gb": MigProfile((0, 4), 4),
-        f"4g.{4 * slot_gb}gb": MigProfile((0,), 4),
-        f"7g.{8 * slot_gb}gb": MigProfile((0,), 8),
+        f"1g.{eighth}gb": MigProfile((0, 1, 2, 3, 4, 5, 6), 1),
+        f"1g.{quarter}gb": MigProfile((0, 2, 4, 6), 2),
+        f"2g.{quarter}gb": MigProfile((0, 2, 4), 2),
+        f"3g.{half}gb": MigProfile((0, 4), 4),
+        f"4g.{half}gb": MigProfile((0,), 4),
+        f"7g.{whole}gb": MigProfile((0,), 8),
     }
 
 
-# By the board's name in its vGPU types, from NVIDIA's MIG user guide.
+# By the board's name in its vGPU types. The slots of the A30, A100 and H100 are from NVIDIA's MIG user guide.
+# The other boards are taken to have the same slots, as NVIDIA/vgpu-device-manager gives them the same counts.
 GEOMETRIES = {
     "A30": {
         "1g.6gb": MigProfile((0, 1, 2, 3), 1),
         "2g.12gb": MigProfile((0, 2), 2),
         "4g.24gb": MigProfile((0,), 4),
     },
-    **dict.fromkeys(("A100", "A100X"), _eight_slots(5)),
-    **dict.fromkeys(("A100D", "A100DX", "H100", "H100XM"), _eight_slots(10)),
+    **dict.fromkeys(("A100", "A100X", "A800"), _eight_slots(5, 10, 20, 40)),
+    **dict.fromkeys(("A100D", "A100DX", "A800D", "A800DX"), _eight_slots(10, 20, 40, 80)),
+    **dict.fromkeys(("H100", "H100XM", "H800", "H800XM"), _eight_slots(10, 20, 40, 80)),
+    **dict.fromkeys(("H100L", "H100XL", "H800L"), _eight_slots(12, 24, 47, 94)),
+    **dict.fromkeys(("H20", "GH200"), _eight_slots(12, 24, 48, 96)),
+    **dict.fromkeys(("H20X", "H200", "H200X"), _eight_slots(18, 35, 71, 141)),
+    "H100XS": _eight_slots(8, 16, 32, 64),
+    "GH200L": _eight_slots(18, 36, 72, 144),
+    "B200X": _eight_slots(23, 45, 90, 180),
 }
+
+
+def most_instances(kind: MdevType, extension: Mapping[str, MigProfile]) -> int | None:
+    """On a card that has only this type. None if the type is not backed by MIG, or its profile is unknown."""
+    name = _NAME.fullmatch(short_name(kind.name))
+    if not name or not (profile := _profile(name, extension)):
+        return None
+    count = first_free = 0
+    for start in sorted(profile.starts):
+        if start >= first_free:
+            count, first_free = count + 1, start + profile.width
+    return 1 if name[4] else count
 
 
 def is_backed(kind: MdevType) -> bool:

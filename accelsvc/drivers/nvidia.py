@@ -24,8 +24,8 @@ class NvidiaDriver(Driver):
         check_addresses(rule)
         if not rule.wants_types:
             passthrough.check(rule)
-        elif rule.unmanaged and not (rule.type and rule.count):
-            raise Misconfigured("unmanaged needs a type and a count: sysfs does not say how many a card takes")
+        if rule.pool and (rule.unmanaged or not rule.managed):
+            raise Misconfigured("a pool hands out mdevs, which are neither managed nor unmanaged")
         if rule.pool and (rule.pool.memory_mb or any(cost != Cost() for cost in rule.pool.types.values())):
             raise Misconfigured("pool: the sizes of an NVIDIA card come from sysfs, so list only its types")
 

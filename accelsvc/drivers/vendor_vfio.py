@@ -7,22 +7,18 @@ that we set are recorded on disk. The same ones get the same type again after a 
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import msgspec
 
-from accelsvc.drivers import cards, mediated
+from accelsvc.drivers import boards, cards, mediated, mig
 from accelsvc.drivers.base import OPEN, UNPREPARED, Host, Misconfigured, NotClean
 from accelsvc.drivers.sysfs import Function, MdevType, Sysfs
 from accelsvc.model import pci
-from accelsvc.model.inventory import BlockedCode, Device, Occupant, Place
+from accelsvc.model.inventory import BlockedCode, Device, Occupant, Offer, Place
 from accelsvc.model.rules import Rule
 
-_NEEDS_UNMANAGED = (
-    "its vGPUs use NVIDIA's vendor VFIO framework, and Nova 34 cannot attach them because it always asks "
-    "libvirt for managed devices; if your Nova does not, say so with unmanaged: true and give a count"
-)
 _NONE = "nvidia-0"
 
 
@@ -34,93 +30,91 @@ class Cards:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._record = host.state_dir / "vendor-vfio.json"
-        self._writing = threading.Lock()
+        self._recording = threading.Lock()  # the cards share the record, and are prepared side by side
 
     def creatable(self, address: str) -> dict[str, MdevType]:
         return {kind.id: kind for vf in self._vfs(address) for kind in _creatable(vf)}
 
     def describe(self, device: Device, rule: Rule, naming: mediated.Naming) -> Device:
-        vfs, ours = self._vfs(device.address), self._ours()
-        current = {vf.address: _current(vf) for vf in vfs}
-        foreign = {
-            address: type_id
-            for address, type_id in current.items()
-            if type_id not in (_NONE, ours[address].id if address in ours else None)
-        }
-        occupants = tuple(Occupant(address, None, type_id) for address, type_id in foreign.items())
-        device = replace(device, occupants=occupants)
-        if not (rule.unmanaged and rule.count):
-            return cards.withheld(device, _NEEDS_UNMANAGED)
-        if rule.count > len(vfs):
-            raise Misconfigured(f"count is {rule.count}, but the card has {len(vfs)} VFs")
-        mine = {vf.address: vf for vf in vfs if vf.address in ours and vf.address not in foreign}
-        kind = self._find_type(device, rule.type, ours)
-        if kind is None:
-            if foreign:
-                return cards.withheld(device, _in_the_way(foreign, rule.type))
-            # Types that we set hide all other sizes. They have to go before the new name can be looked up.
-            places = tuple(Place(address, pci.handle_fields(address), blocked=UNPREPARED) for address in mine)
-            reason = f"it must be empty before it can change to {rule.type}"
-            return cards.not_ready(replace(device, places=places), reason)
+        """An offer for each type of the rule. Its places are the VFs that have the type, or are to get it."""
+        if rule.pool:
+            raise Misconfigured("pool: under vendor VFIO a VF gets its type before its guest; use type or split")
+        vfs, record = self._vfs(device.address), self._ours()
+        card = _Reading(vfs, record)
+        device = replace(device, occupants=tuple(Occupant(vf, None, its) for vf, its in card.foreign.items()))
+        known = {}
+        for word in rule.split or [rule.type]:
+            if not (kind := self._find_type(device, word, record)):
+                return _hidden(device, card, word)
+            known[kind.id] = kind
+        counts = _counts(known, rule, len(vfs))
 
-        spare = [vf for vf in vfs if vf.address not in mine and vf.address not in foreign]
-        wanted = max(0, rule.count - len(foreign) - len(mine))
-        added = [vf for vf in spare if kind.id in {its.id for its in _creatable(vf)}][:wanted]
-        blocked: dict[str, str | None] = dict.fromkeys(foreign)
-        for address, vf in mine.items():
-            ready = current[address] == kind.id
-            blocked[address] = (OPEN if vf.is_open else None) if ready else UNPREPARED
-        blocked |= {vf.address: UNPREPARED for vf in added}
-        places = tuple(
-            Place(key, pci.handle_fields(key), blocked=why, blocked_code=BlockedCode.OPEN if why == OPEN else None)
-            for key, why in blocked.items()
+        offers, notes, occupants = [], [], {occupant.place: occupant for occupant in device.occupants}
+        places = {address: _place(address) for address in card.foreign}
+        places |= {address: _place(address, BlockedCode.UNPREPARED) for address in card.ours}
+        if rule.split or mig.is_backed(next(iter(counts))):  # each instance is apart from those of other types
+            occupants = {address: replace(occupant, offer=None) for address, occupant in occupants.items()}
+        for kind, count in counts.items():
+            offer = _offer(naming, kind, count, rule)
+            alike = {vf: replace(o, offer=offer.key) for vf, o in occupants.items() if o.type_id == kind.id}
+            occupants |= alike
+            taken = sum(occupant.offer == offer.key for occupant in occupants.values())
+            mine = [address for address, its in card.ours.items() if its.id == kind.id]
+            wanted = max(0, count - taken - len(mine))
+            added = [vf.address for vf in vfs if vf.address not in places and _can_create(vf, kind)][:wanted]
+            places |= {vf: _place(vf, card.state(vf), offer.key or None) for vf in (*mine, *added)}
+            if wanted and not (mine or added):
+                offer = replace(offer, blocked=_why_not_creatable(card, kind))
+            elif len(added) < wanted and not any(card.state(vf) is BlockedCode.UNPREPARED for vf in (*mine, *added)):
+                notes.append(f"the total is {count}, but the card takes only {taken + len(mine)} of {kind.label}")
+            offers.append(offer)
+        return replace(
+            device,
+            places=tuple(places.values()),
+            offers=tuple(offers),
+            occupants=tuple(occupants.values()),
+            note="; ".join(notes) or None,
         )
-        offer = replace(naming.offer(kind, rule.count), handle_type="PCI")
-        note = None
-        if wanted and not (mine or added):
-            why = _in_the_way(foreign, kind.label) if foreign else f"no VF can create {kind.label}"
-            offer = replace(offer, blocked=why)
-        elif len(added) < wanted and UNPREPARED not in blocked.values():
-            note = f"count is {rule.count}, but the card takes only {len(places)} of {kind.label}"
-        return replace(device, places=places, offers=(offer,), note=note)
 
     def prepare(self, device: Device, held: bool) -> bool:
-        sysfs, size = self._host.sysfs, device.offers[0].sizes[0] if device.offers else None
-        kind = MdevType(size.type_id, size.name) if size else None
-        waiting = [sysfs.function(place.key) for place in device.places if place.blocked == UNPREPARED]
-        with self._writing:
-            ours = self._ours()
-            stale = [vf for vf in waiting if vf.address in ours and ours[vf.address] != kind]
-            if stale and not held:
-                for vf in stale:
-                    _set_type(sysfs, vf, _NONE)
-                    del ours[vf.address]
-                    self._save(ours)
-                return True
-            changed = False
-            for vf in waiting:
-                # Guests of an earlier type get it back after a reboot, and no other type joins them.
-                its = ours.get(vf.address, None if stale else kind)
-                if its is None or _current(vf) != _NONE:
-                    continue
-                if its.id in {can.id for can in _creatable(vf)}:
-                    ours[vf.address] = its
-                    self._save(ours)
-                    _set_type(sysfs, vf, its.id)
-                    changed = True
-                elif vf.address in ours:
-                    raise OSError(f"{vf.address} can no longer create {its.label}")
-            return changed
+        """Give each waiting VF its type. Those of an earlier type are freed first, once no guest holds the card."""
+        sysfs, ours = Sysfs(self._host.sysfs.root), self._ours()
+        waiting = {p.key: _type_of(device, p) for p in device.places if p.blocked_code is BlockedCode.UNPREPARED}
+        if held and not device.occupants and not any(place.key in ours for place in device.places):
+            return False  # its guest has none of the VFs, so it has the whole card
+        stale = [vf for vf, kind in waiting.items() if vf in ours and (not kind or ours[vf].id != kind.id)]
+        if stale and not held:
+            for address in stale:
+                _set_type(sysfs, sysfs.function(address), _NONE)
+                self._remember(address, None)
+            return True
+        changed, lost = False, []
+        for address, wanted in waiting.items():
+            # Guests of an earlier type get it back after a reboot, and no other type joins them.
+            vf, kind = sysfs.function(address), ours.get(address, None if stale else wanted)
+            if kind is None or _current(vf) != _NONE:
+                continue
+            if _can_create(vf, kind):
+                self._remember(address, kind)
+                _set_type(sysfs, vf, kind.id)
+                changed = True
+            elif address in ours and held:
+                lost.append(f"{address} can no longer create {kind.label}")
+            elif address in ours:
+                self._remember(address, None)
+                changed = True
+        if lost:
+            raise OSError(lost[0])
+        return changed
 
     def clean(self, sysfs: Sysfs, address: str, type_id: str) -> None:
         """Destroying the vGPU wipes the last guest's memory. One of another type than the guest's is not ours."""
         vf = sysfs.function(address)
-        with self._writing:
-            if _current(vf) not in (_NONE, type_id):
-                return
-            _set_type(sysfs, vf, _NONE)
-            if its := self._ours().get(address):
-                _set_type(sysfs, vf, its.id)
+        if _current(vf) not in (_NONE, type_id):
+            return
+        _set_type(sysfs, vf, _NONE)
+        if its := self._ours().get(address):
+            _set_type(sysfs, vf, its.id)
 
     def _find_type(self, device: Device, wanted: str, ours: dict[str, MdevType]) -> MdevType | None:
         """None if the card's vGPUs may be hiding it. Another card of the model may still show it."""
@@ -139,7 +133,7 @@ class Cards:
     def _cards_like(self, device: Device) -> Iterator[str]:
         yield device.address
         for found in cards.candidates(self._host.sysfs):
-            if (found.vendor_id, found.product_id) == device.identity[1:] and not found.card:
+            if found.vendor_id == device.vendor_id and found.product_id == device.product_id and not found.card:
                 yield found.address
 
     def _vfs(self, address: str) -> list[Function]:
@@ -154,13 +148,86 @@ class Cards:
         except msgspec.DecodeError as error:
             raise OSError(f"{self._record} is damaged: {error}") from None
 
-    def _save(self, ours: dict[str, MdevType]) -> None:
-        self._record.parent.mkdir(parents=True, exist_ok=True)
-        with (fresh := self._record.with_suffix(".new")).open("wb") as file:
-            file.write(msgspec.json.encode(ours))
-            file.flush()
-            os.fsync(file.fileno())
-        fresh.replace(self._record)
+    def _remember(self, address: str, kind: MdevType | None) -> None:
+        """Record that we give this VF a type, or with None that it is no longer ours."""
+        with self._recording:
+            ours = {vf: its for vf, its in (self._ours() | {address: kind}).items() if its}
+            self._record.parent.mkdir(parents=True, exist_ok=True)
+            with (fresh := self._record.with_suffix(".new")).open("wb") as file:
+                file.write(msgspec.json.encode(ours))
+                file.flush()
+                os.fsync(file.fileno())
+            fresh.replace(self._record)
+
+
+class _Reading:
+    """Whose the VFs of one card are, at one moment."""
+
+    def __init__(self, vfs: Iterable[Function], record: Mapping[str, MdevType]) -> None:
+        self._vfs = {vf.address: vf for vf in vfs}
+        self._current = {address: _current(vf) for address, vf in self._vfs.items()}
+        self.ours = {
+            vf: record[vf] for vf, its in self._current.items() if vf in record and its in (_NONE, record[vf].id)
+        }
+        self.foreign = {vf: its for vf, its in self._current.items() if vf not in self.ours and its != _NONE}
+
+    def state(self, address: str) -> BlockedCode | None:
+        if self._current[address] == _NONE:
+            return BlockedCode.UNPREPARED
+        return BlockedCode.OPEN if self._vfs[address].is_open else None
+
+
+def _counts(types: Mapping[str, MdevType], rule: Rule, vfs: int) -> dict[MdevType, int]:
+    """How many VFs get each type of the rule. Raises `Misconfigured` if the card cannot hold them."""
+    if rule.split:
+        counts = {kind: rule.split[word] for kind, word in mediated.find_types(types, rule.split).items()}
+        mig.check(counts, rule.geometry)
+    else:
+        (kind,) = types.values()
+        most = mig.most_instances(kind, rule.geometry) or boards.most_vgpus(kind)
+        if most and rule.count and rule.count > most:
+            raise Misconfigured(f"count is {rule.count}, but the board holds at most {most} of {kind.label}")
+        if not (count := rule.count or min(most or 0, vfs)):
+            raise Misconfigured(f"sysfs does not say how many of {kind.label} this board holds; give a count")
+        counts = {kind: count}
+    if sum(counts.values()) > vfs:
+        raise Misconfigured(f"{sum(counts.values())} vGPUs need as many VFs, but the card has {vfs} VFs")
+    return counts
+
+
+def _offer(naming: mediated.Naming, kind: MdevType, count: int, rule: Rule) -> Offer:
+    # Rebinding a VF to vfio-pci would destroy its vGPU.
+    offer = naming.offer(kind, count, kind.id if rule.split else "")
+    return replace(offer, handle_type="PCI", managed=False, nova_attaches_unmanaged=rule.unmanaged)
+
+
+def _place(address: str, code: BlockedCode | None = None, offer: str | None = None) -> Place:
+    reason = {None: None, BlockedCode.OPEN: OPEN, BlockedCode.UNPREPARED: UNPREPARED}[code]
+    return Place(address, pci.handle_fields(address), blocked=reason, blocked_code=code, offer=offer)
+
+
+def _type_of(device: Device, place: Place) -> MdevType | None:
+    """The type that the rule wants on a VF."""
+    offer = device.offer(place.offer or "")
+    return MdevType(offer.sizes[0].type_id, offer.sizes[0].name) if offer else None
+
+
+def _hidden(device: Device, card: _Reading, wanted: str) -> Device:
+    """A card's vGPUs hide all types of other sizes. Ours have to go before a new name can be looked up."""
+    if card.foreign:
+        return cards.withheld(device, _in_the_way(card.foreign, wanted))
+    places = tuple(_place(address, BlockedCode.UNPREPARED) for address in card.ours)
+    return cards.not_ready(replace(device, places=places), f"it must be empty before it can change to {wanted}")
+
+
+def _why_not_creatable(card: _Reading, kind: MdevType) -> str:
+    if mig.is_backed(kind):
+        return f"no VF can create {kind.label}; create its GPU instances with nvidia-smi mig"
+    return _in_the_way(card.foreign, kind.label) if card.foreign else f"no VF can create {kind.label}"
+
+
+def _can_create(vf: Function, kind: MdevType) -> bool:
+    return any(its.id == kind.id for its in _creatable(vf))
 
 
 def _current(vf: Function) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from accelsvc.agent import cleaning
+from accelsvc.agent import tasks
 from tests.host import agents, trees
 
 
@@ -24,7 +24,7 @@ def recorded(tmp_path_factory):
 
 @pytest.fixture
 def rig(host, tmp_path, monkeypatch):
-    monkeypatch.setattr(cleaning, "STUCK_AFTER", 0.2)
+    monkeypatch.setattr(tasks, "STUCK_AFTER", 0.2)
     rig = agents.Rig(tmp_path)
     yield rig
     rig.stop()

@@ -167,7 +167,7 @@ def test_a_refused_agent_cleans_nothing(host, rig):
     peer.refusal = "another machine has this name"
     rig.settle()
     host.remove_mdev(UUID)
-    until(lambda: not any(thread.name == "cleanup" for thread in threading.enumerate()))
+    until(lambda: not any(thread.name == "task" for thread in threading.enumerate()))
     rig.settle()
     assert not any(report.succeeded for report in peer.reports)
 

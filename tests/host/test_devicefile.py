@@ -111,7 +111,7 @@ def test_any_spelling_of_an_address_means_the_same(fields):
         ("driver: nvidia, type: a, TYPE: b", "given twice"),
         ("driver: nvidia, type: a, split: {b: 1}", "both split and type"),
         ("driver: nvidia, split: {b: 1}, count: 2", "its own counts"),
-        ("driver: nvidia, type: a, unmanaged: true", "needs a type and a count"),
+        ("driver: nvidia, pool: {types: a}, unmanaged: true", "hands out mdevs"),
         ("driver: nvidia, unmanaged: true", "add managed: false"),
         ("driver: pci, match: {class: 02}, unmanaged: true", "add managed: false"),
         ("driver: mdev, match: {parent: mtty}, type: a, managed: false", "takes no managed"),

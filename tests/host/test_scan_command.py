@@ -37,7 +37,7 @@ def test_the_starter_file_selects_every_accelerator_that_was_seen(run, recorded,
     status, offered = run(recorded(name), "-f", "json", rules=seen["starter"])
     assert [d["address"] for d in offered["devices"]] == [d["address"] for d in seen["unselected"]]
     assert (status, offered["unselected"]) == (0, [])
-    assert "l40s" in name or any(offer["room"] for d in offered["devices"] for offer in d["offers"])
+    assert any(offer["room"] for d in offered["devices"] for offer in d["offers"])
 
 
 def test_the_starter_file_offers_the_vfs_of_a_card_that_has_them(run, host):

@@ -101,10 +101,27 @@ def test_a100_types_without_an_instance_have_no_room(recorded, number):
     assert card.offers[0].blocked
 
 
-def test_l40s_is_shown_but_not_offered(recorded):
-    found = devices(recorded("nvidia-l40s-vendor-vfio"), "driver: nvidia, type: L40S-8Q, count: 6")
+def test_l40s_needs_neither_a_count_nor_the_operators_word(recorded):
+    found = devices(recorded("nvidia-l40s-vendor-vfio"), "driver: nvidia, type: L40S-8Q")
     assert {address: card.numa_node for address, card in found.items()} == {L40S_USED: 0, L40S_EMPTY: 1}
-    assert all(is_withheld(card, "Nova 34", "unmanaged") and not card.offers for card in found.values())
+    assert figures(found[L40S_USED]) == (6, 2, 4)
+    assert figures(found[L40S_EMPTY]) == (6, 0, 6)
+    (offer,) = found[L40S_EMPTY].offers
+    assert not offer.managed
+    assert not offer.nova_attaches_unmanaged
+
+
+@pytest.mark.parametrize(("name", "total"), [("1Q", 32), ("2Q", 24), ("3B", 16), ("16A", 3), ("48Q", 1)])
+def test_l40s_totals_follow_its_memory_up_to_the_drivers_limit(recorded, name, total):
+    card = devices(recorded("nvidia-l40s-vendor-vfio"), f"driver: nvidia, type: L40S-{name}")[L40S_EMPTY]
+    assert figures(card) == (total, 0, total)
+
+
+def test_h200_split_has_five_different_vfs(recorded):
+    card = device(recorded("h200-vendor-vfio-two-mig-sizes"), "driver: nvidia, split: {H200X-1-18C: 4, H200X-3-71C: 1}")
+    assert figures(card, "nvidia-1428") == (4, 0, 4)
+    assert figures(card, "nvidia-1431") == (1, 0, 1)
+    assert [place.offer for place in card.places] == ["nvidia-1428"] * 4 + ["nvidia-1431"]
 
 
 @pytest.mark.parametrize("name", ["1152", "nvidia-1152", "L40S-8Q", "NVIDIA L40S-8Q"])
@@ -114,6 +131,7 @@ def test_l40s_declared_unmanaged_has_the_declared_total(recorded, name):
     assert (figures(found[L40S_USED]), figures(found[L40S_EMPTY])) == ((6, 2, 4), (6, 0, 6))
     assert [o.place for o in found[L40S_USED].occupants] == ["0000:26:00.4", "0000:26:00.5"]
     assert {offer.handle_type for card in found.values() for offer in card.offers} == {"PCI"}
+    assert all(o.nova_attaches_unmanaged and not o.managed for card in found.values() for o in card.offers)
     assert {place.blocked for place in found[L40S_EMPTY].places} == {UNPREPARED}
 
 

@@ -26,6 +26,7 @@ A40_TYPES = [
     (581, "NVIDIA A40-4C", 4, 12),
 ]
 L40S_TYPES = [(1150, "NVIDIA L40S-4Q", 4, 12), (1152, "NVIDIA L40S-8Q", 8, 6), (1162, "NVIDIA L40S-8A", 8, 6)]
+H200_TYPES = {1428: "NVIDIA H200X-1-18C", 1431: "NVIDIA H200X-3-71C"}  # the numbers are invented
 
 
 def snapshot(name, root):
@@ -110,11 +111,20 @@ class Host(Tree):
         numbers = {vf: int((self.path(vf) / "nvidia/current_vgpu_type").read_text()) for vf in self.vfs(address)}
         return {vf: number for vf, number in numbers.items() if number}
 
+    def h200(self, address, instances):
+        """A card under the vendor VFIO framework, with this many GPU instances for each type number."""
+        self.mig_instances = instances
+        self.l40s(address)
+        self.set(address, device="0x2335")
+
     def follow_vgpu_types(self, address):
-        """Bring an L40S's lists of creatable types in line with its VFs' current types."""
+        """Bring a vendor-VFIO card's lists of creatable types in line with its VFs' current types."""
         current = self.vgpu_types(address)
         sizes = {gb for number, _, gb, _ in L40S_TYPES if number in current.values()}
         rows = [f"{n:<6}: {name}" for n, name, gb, most in L40S_TYPES if sizes <= {gb} and len(current) < most]
+        if self.mig_instances:
+            unused = (n for n, made in self.mig_instances.items() if list(current.values()).count(n) < made)
+            rows = [f"{n:<6}: {H200_TYPES[n]}" for n in unused]
         for vf in self.vfs(address):
             table = "\n".join(["ID    : vGPU Name", *([] if vf in current else rows)])
             self.set(vf, **{"nvidia/creatable_vgpu_types": table})
