@@ -11,37 +11,39 @@ from accelsvc.model.rules import Rule
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class RulesFile:
+    """devices.yaml."""
+
     rules: tuple[Rule, ...] = ()
     state: FileState = FileState.BROKEN
     digest: str = ""
     problem: str | None = None
 
-    def reread(self, path: str) -> "Rules":
+    def reread(self, path: str) -> "RulesFile":
         try:
             if (source := devicefile.read(path)) is None:
-                return Rules(state=FileState.ABSENT)
+                return RulesFile(state=FileState.ABSENT)
             rules = devicefile.parse(source, path)
-            return Rules(rules, FileState.LOADED, hashlib.sha256(source).hexdigest())
+            return RulesFile(rules, FileState.LOADED, hashlib.sha256(source).hexdigest())
         except ConfigError as error:
             state = FileState.LOADED if self.state is FileState.LOADED else FileState.BROKEN
-            return Rules(self.rules, state, self.digest, str(error))
+            return RulesFile(self.rules, state, self.digest, str(error))
 
 
 @dataclass(frozen=True, slots=True)
-class Marks:
-    """The health file: lines of `ADDRESS reason`, and comments."""
+class HealthFile:
+    """Where a monitor marks devices as unhealthy: lines of `ADDRESS reason`, and comments."""
 
     reasons: dict[str, str] = field(default_factory=dict)
     problem: str | None = None
 
-    def reread(self, path: str) -> "Marks":
+    def reread(self, path: str) -> "HealthFile":
         try:
             source = devicefile.read(path) or b""
         except ConfigError as error:
-            return Marks(self.reasons, str(error))
+            return HealthFile(self.reasons, str(error))
         if len(source) > devicefile.MAX_BYTES:
-            return Marks(self.reasons, f"{path}: larger than {devicefile.MAX_BYTES // 2**20} MiB")
+            return HealthFile(self.reasons, f"{path}: larger than {devicefile.MAX_BYTES // 2**20} MiB")
         reasons, problem = {}, None
         for number, line in enumerate(source.decode("utf-8-sig", errors="replace").splitlines(), 1):
             name, *words = line.split() or ["#"]
@@ -55,4 +57,4 @@ class Marks:
             except ValueError as error:
                 problem = problem or f"{path}: line {number}: {error}"
         # The bad line may be a garbled mark, so none is lifted until the file is right.
-        return Marks(self.reasons | reasons if problem else reasons, problem)
+        return HealthFile(self.reasons | reasons if problem else reasons, problem)

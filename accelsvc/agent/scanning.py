@@ -9,10 +9,11 @@ import msgspec
 
 from accelsvc.agent import selection
 from accelsvc.agent.selection import Choice
-from accelsvc.drivers import cards, registry
+from accelsvc.drivers import registry
 from accelsvc.drivers.base import UNPREPARED, Candidate, Driver, Host, Misconfigured
-from accelsvc.drivers.cards import withheld
-from accelsvc.drivers.sysfs import Sysfs
+from accelsvc.drivers.kernel.sysfs import Sysfs
+from accelsvc.drivers.shared import cards
+from accelsvc.drivers.shared.cards import withheld
 from accelsvc.model import names, pci
 from accelsvc.model.inventory import MAX_DEVICES, BlockedCode, Device, Health, Identity
 from accelsvc.model.rules import Rule
@@ -25,7 +26,7 @@ _CHIPSET_CLASSES = ("06", "08", "1101")
 @dataclass(slots=True)
 class Scan:
     devices: list[Device] = field(default_factory=list)
-    rules: dict[str, Rule] = field(default_factory=dict)  # which decided on each device, by its address
+    rules: dict[str, Rule] = field(default_factory=dict)  # the rule that took or excluded each device, by its address
     problems: list[str] = field(default_factory=list)
     failed_drivers: list[str] = field(default_factory=list)
     failed_addresses: list[str] = field(default_factory=list)
@@ -43,9 +44,12 @@ class Scanner:
         return self._drivers[name]
 
     def scan(self, rules: Sequence[Rule], marks: Mapping[str, str]) -> Scan:
+        """Describe every device that a rule selects. `marks` has the health file's reasons, by address."""
         scan = Scan()
         rules = [rule for rule in rules if rule.serves(self._host.name)]
-        wanted = [name for rule in rules for name in ([rule.driver] if rule.driver else registry.BUILT_IN)]
+        # An exclude that names no driver applies to what any of them finds.
+        everyone = [] if all(rule.driver for rule in rules) else registry.most_specific_first()
+        wanted = [name for rule in rules for name in ([rule.driver] if rule.driver else everyone)]
         found = self.discover(wanted, scan)
         for choice in selection.choose(rules, found, scan.failed_drivers):
             if choice.driver in scan.failed_drivers:
@@ -70,6 +74,7 @@ class Scanner:
         return scan
 
     def discover(self, drivers: Iterable[str], scan: Scan) -> dict[str, list[Candidate]]:
+        """Each driver's candidates, from a fresh look at sysfs. What fails is noted in `scan`."""
         self._host.sysfs = Sysfs(self._host.sysfs.root)
         found = {}
         for name in dict.fromkeys(drivers):
@@ -87,6 +92,7 @@ class Scanner:
         return found
 
     def _add(self, choice: Choice, marks: Mapping[str, str], scan: Scan) -> None:
+        """Add one device to `scan`, less what the excludes and the health file withhold."""
         try:
             device = _checked(self._describe(choice, scan), choice)
         except Exception as error:
@@ -112,6 +118,7 @@ class Scanner:
             )
 
     def _describe(self, choice: Choice, scan: Scan) -> Device:
+        """The driver's description, with the keys that every rule may have applied to its offers."""
         driver, rule = self.driver(choice.driver), choice.rule
         if rule is None:
             return driver.identify(choice.address)
@@ -141,7 +148,7 @@ def _failure(what: str, error: Exception) -> str:
 
 
 def _stray_marks(marks: Mapping[str, str], devices: list[Device]) -> list[str]:
-    """Any first word of a line could be a parent's name, so only a scan can tell that it is a mistake."""
+    """Problems for lines of the health file that start with neither a PCI address nor a known device's name."""
     words = [name for name in marks if not pci.is_address(name)]
     known = {key.lower() for d in devices if words for key in (d.address, *(place.key for place in d.places))}
     return [
@@ -152,8 +159,8 @@ def _stray_marks(marks: Mapping[str, str], devices: list[Device]) -> list[str]:
 
 
 def _checked(device: Device, choice: Choice) -> Device:
-    """The conductor would refuse the host's whole report for one driver's mistake."""
-    # A driver may give just the documented sentence. From here on only the code counts.
+    """Raises if the driver returned something of the wrong type, or that the conductor could not use."""
+    # A driver may mark a place with `blocked=UNPREPARED` alone. The rest of the service reads only the code.
     places = (replace(p, blocked_code=BlockedCode.UNPREPARED) if p.blocked == UNPREPARED else p for p in device.places)
     device = replace(device, driver=choice.driver, address=choice.address, places=tuple(places))
     device = msgspec.json.decode(msgspec.json.encode(device), type=Device)
@@ -174,7 +181,7 @@ def _block_places(device: Device, reasons: Mapping[str, str]) -> Device:
 
 
 def _one_guest_per_group(devices: list[Device], groups: Mapping[str, str]) -> list[Device]:
-    """The first function of an IOMMU group stands for it, in good health or not: a guest may hold it."""
+    """Block all but the first function of each IOMMU group, even if that is unhealthy: a guest may hold it."""
     owners: dict[str, str] = {}
     result = []
     for device in devices:

@@ -10,6 +10,8 @@ from accelsvc.model.rules import Match, Rule, fits
 
 @dataclass(slots=True)
 class Choice:
+    """What the rules decide about one device."""
+
     address: str
     driver: str
     rule: Rule | None = None  # none: only an exclude matches the device
@@ -32,6 +34,7 @@ def matches(match: Match, candidate: Candidate) -> bool:
 
 
 def is_named(match: Match, candidate: Candidate) -> bool:
+    """Whether the match gives its exact address, parent or product id, and not only a glob or a class."""
     return (
         candidate.address.lower() in match.address
         or candidate.parent.lower() in match.parent
@@ -40,7 +43,11 @@ def is_named(match: Match, candidate: Candidate) -> bool:
 
 
 def choose(rules: Sequence[Rule], found: Mapping[str, Sequence[Candidate]], failed: Collection[str]) -> list[Choice]:
-    """`found` has each driver's candidates. A rule of a `failed` driver still keeps later rules off."""
+    """Give each device to the first rule that matches it or a part of it. `found` has each driver's candidates.
+
+    A rule whose driver has `failed` is matched against the other drivers' candidates, so that its devices
+    do not fall to a later rule.
+    """
     devices: dict[str, list[tuple[str, Candidate]]] = defaultdict(list)
     for driver, candidates in found.items():
         for candidate in candidates:

@@ -10,7 +10,7 @@ from oslo_config import cfg
 
 import accelsvc
 from accelsvc.agent import watching
-from accelsvc.agent.files import Marks, Rules
+from accelsvc.agent.files import HealthFile, RulesFile
 from accelsvc.agent.preparing import Preparer
 from accelsvc.agent.reporting import RETRY, Reporter
 from accelsvc.agent.scanning import Scan, Scanner
@@ -34,9 +34,9 @@ class Agent:
         self._reporter = Reporter(conf.host, boot_id, conductor)
         runner = Runner(self.wake)
         self._assignments, self._preparer = Assignments(runner), Preparer(runner, self._scanner.driver)
-        self._rules, self._marks = Rules(), Marks()
+        self._rules, self._health = RulesFile(), HealthFile()
         self._rules_watch = watching.FileWatch(lambda: conf.agent.device_config)
-        self._marks_watch = watching.FileWatch(lambda: conf.agent.health_file)
+        self._health_watch = watching.FileWatch(lambda: conf.agent.health_file)
         self._reading = threading.Lock()
         self._fqdn = ""
         self._logged: set[str] = set()
@@ -66,7 +66,7 @@ class Agent:
     def reload(self) -> None:
         with self._reading:
             self._rules = self._rules.reread(self._conf.agent.device_config)
-            self._marks = self._marks.reread(self._conf.agent.health_file)
+            self._health = self._health.reread(self._conf.agent.health_file)
         self.wake()
 
     def _follow_files(self) -> None:
@@ -74,8 +74,8 @@ class Agent:
             if self._rules_watch.changed():
                 self._rules = self._rules.reread(self._conf.agent.device_config)
                 self.wake()
-            if self._marks_watch.changed():
-                self._marks = self._marks.reread(self._conf.agent.health_file)
+            if self._health_watch.changed():
+                self._health = self._health.reread(self._conf.agent.health_file)
                 self.wake()
 
     def _run(self) -> None:
@@ -101,12 +101,12 @@ class Agent:
     def _round(self) -> bool:
         """Scan, report, and start the tasks that are due. Returns whether the conductor accepted the report."""
         # Results are taken before the scan, so that the inventory shows what the tasks did.
-        results, rules, marks = self._assignments.results(), self._rules, self._marks
+        results, rules, health = self._assignments.results(), self._rules, self._health
         self._preparer.collect()
-        scan = self._scanner.scan(rules.rules, marks.reasons)
+        scan = self._scanner.scan(rules.rules, health.reasons)
         scan.devices = self._preparer.withhold(scan.devices)
-        inventory = self._inventory(scan, rules, marks)
-        self._log_news(inventory)
+        inventory = self._inventory(scan, rules, health)
+        self._log_changes(inventory)
         # Only the reply to a whole inventory says which devices are held.
         reply = self._reporter.report(inventory, results, self._conf.agent.report_interval, self._preparer.is_waiting)
         if reply.refusal or self._stopping.is_set():
@@ -129,8 +129,8 @@ class Agent:
         self._assignments.update({})
         self._preparer.cancel()
 
-    def _inventory(self, scan: Scan, rules: Rules, marks: Marks) -> HostReport:
-        found = [rules.problem, marks.problem, *scan.problems, *self._preparer.problems()]
+    def _inventory(self, scan: Scan, rules: RulesFile, health: HealthFile) -> HostReport:
+        found = [rules.problem, health.problem, *scan.problems, *self._preparer.problems()]
         problems = [problem for problem in (*found, *self._assignments.problems()) if problem]
         if len(problems) > _MAX_PROBLEMS:
             problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS} more"]
@@ -147,7 +147,7 @@ class Agent:
             agent_version=accelsvc.__version__,
         )
 
-    def _log_news(self, inventory: HostReport) -> None:
+    def _log_changes(self, inventory: HostReport) -> None:
         lines = dict.fromkeys(inventory.problems, logging.ERROR)
         lines[f"Rules: {self._conf.agent.device_config} is {inventory.file_state}"] = logging.INFO
         for device in inventory.devices:

@@ -1,4 +1,4 @@
-"""Noticing that hardware or a file has changed. The agent's timer is the net under both."""
+"""Noticing that hardware or a file has changed. What is missed here shows at the next timed report."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ from typing import Any
 
 LOG = logging.getLogger(__name__)
 FILE_POLL = 0.25
+# Seconds. A burst of events is passed on once: when it has been quiet this long, or has lasted that long.
 _QUIET, _LONGEST_BURST = 0.1, 0.5
 _SUBSYSTEMS = ("pci", "mdev", "module")
 

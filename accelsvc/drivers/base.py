@@ -1,17 +1,19 @@
 """The driver interface. A driver is a subclass of `Driver` in the entry point group `accelsvc.drivers`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from accelsvc.drivers.sysfs import Sysfs
+from accelsvc.drivers.kernel.sysfs import Sysfs
+from accelsvc.drivers.schema import Key
 from accelsvc.model.inventory import Cleanup, Device, Size
 from accelsvc.model.rules import Rule
 
 # The `blocked` of a place that waits for `Driver.prepare`.
 UNPREPARED = "the agent has yet to prepare it"
+# The reason that goes with `BlockedCode.OPEN`.
 OPEN = "a guest has it open"
 
 
@@ -61,8 +63,12 @@ class Driver(ABC):
     same time as another `prepare` or a `clean` of the same device.
     """
 
-    # Which of type, split, pool, geometry, physical_network, managed, unmanaged and options its rules may have.
+    # Which of type, split, pool, physical_network, managed, unmanaged and options its rules may have.
     keys: ClassVar[frozenset[str]] = frozenset()
+    # Further keys, which only this driver has. Their values arrive in `Rule.settings`.
+    own_keys: ClassVar[Mapping[str, Key]] = {}
+    # Of the drivers that find a device that no rule gives to one, the one with the highest figure describes it.
+    specificity: ClassVar[int] = 2
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -94,6 +100,14 @@ class Driver(ABC):
     def types(self, address: str) -> Sequence[Size]:
         """The types that `accelsvc-manage scan` lists for a device. It proposes the first."""
         return ()
+
+    def type_word(self, size: Size) -> str:
+        """How `accelsvc-manage scan` writes a type. A rule's `type` must accept it."""
+        return size.type_id
+
+    def suggest_match(self, address: str) -> dict[str, str]:
+        """The `match` that `accelsvc-manage scan` proposes for a device that no rule selects."""
+        return {"address": address}
 
     def prepare(self, device: Device, held: bool) -> bool:
         """Make ready the places that `describe` blocked with `UNPREPARED`; return whether anything changed.

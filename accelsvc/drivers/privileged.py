@@ -1,53 +1,57 @@
-"""All that runs as root, in an oslo.privsep daemon that starts on first use. It trusts no argument."""
+"""The oslo.privsep daemon, which starts on first use, and what it does as root for any driver.
+
+An entry point trusts no argument. Operators' sudoers files name `context` in this module, so it must not move.
+"""
 
 import errno
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from oslo_config import cfg
 from oslo_privsep import capabilities, daemon, priv_context
 
 from accelsvc.drivers.base import NotClean
-from accelsvc.drivers.sysfs import UUID
-from accelsvc.model import pci
+from accelsvc.drivers.kernel.sysfs import UUID
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_PATIENCE = 2
+_MDEVCTL_TIMEOUT = 2  # seconds
 
 
-class _Context(priv_context.PrivContext):
-    def helper_command(self, sockpath: str) -> list[str]:
-        """Always the same command, without configuration files, so that sudoers can allow just this."""
-        path = f"{os.path.dirname(sys.executable)}:{_SYSTEM_PATH}"
-        helper = shutil.which("privsep-helper", path=path) or "privsep-helper"
-        sudo = ["sudo", "-n"] if os.geteuid() else []
-        return [*sudo, helper, "--privsep_context", f"{__name__}.context", "--privsep_sock_path", sockpath]
+def _helper_command() -> str:
+    """Always the same command, without configuration files, so that sudoers can allow just this."""
+    helper = shutil.which("privsep-helper", path=f"{os.path.dirname(sys.executable)}:{_SYSTEM_PATH}")
+    sudo = ["sudo", "-n"] if os.geteuid() else []
+    return shlex.join([*sudo, helper or "privsep-helper"])
 
 
-context = _Context(
-    __name__,
+context = priv_context.PrivContext(
+    "accelsvc.drivers",
     cfg_section="accelsvc_privsep",
+    pypath=f"{__name__}.context",
     capabilities=[capabilities.CAP_DAC_OVERRIDE, capabilities.CAP_SYS_ADMIN],
 )
+# oslo.privsep reads only the global configuration, in which `$` would start a substitution.
+cfg.CONF.set_default("helper_command", _helper_command().replace("$", "$$"), group="accelsvc_privsep")
 
 
 def run(entrypoint: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+    """Call an entry point. Raises `NotClean`, with advice, if the daemon does not start."""
     try:
-        if context.channel is None:
-            context.start()
-    except (daemon.FailedToDropPrivileges, OSError):
+        return entrypoint(*args, **kwargs)
+    except daemon.FailedToDropPrivileges:
         raise NotClean("privsep-helper did not start; see the agent's log and its sudoers file") from None
-    return entrypoint(*args, **kwargs)
 
 
 @context.entrypoint
 def mdevctl(action: str, uuid: str) -> str:
-    """Returns its complaint, if any. One that blocks is left to finish, and keeps no thread waiting."""
+    """Returns what mdevctl wrote to stderr. If it blocks it is left running, so that it ties up no thread."""
     if action not in ("undefine", "stop") or not UUID.fullmatch(uuid):
         raise ValueError(f"refusing mdevctl {action!r} {uuid!r}")
     if not (program := shutil.which("mdevctl", path=_SYSTEM_PATH)):
@@ -61,14 +65,14 @@ def mdevctl(action: str, uuid: str) -> str:
         errors="replace",
     )
     try:
-        return " ".join(process.communicate(timeout=_PATIENCE)[1].split())
+        return " ".join(process.communicate(timeout=_MDEVCTL_TIMEOUT)[1].split())
     except subprocess.TimeoutExpired:
         return "it is still running"
 
 
 @context.entrypoint
 def is_group_open(group: str) -> bool:
-    """A VFIO group can be opened only once. False also where its device file cannot be seen."""
+    """Whether a guest has this IOMMU group open, which makes a second open fail. False without /dev/vfio."""
     if not (group.isascii() and group.isdigit()):
         return False
     try:
@@ -76,11 +80,3 @@ def is_group_open(group: str) -> bool:
     except OSError as error:
         return error.errno == errno.EBUSY
     return False
-
-
-@context.entrypoint
-def set_vgpu_type(address: str, number: int) -> None:
-    if not pci.is_address(address):
-        raise ValueError(f"refusing the address {address!r}")
-    with open(f"/sys/bus/pci/devices/{address}/nvidia/current_vgpu_type", "w") as file:
-        file.write(f"{number:d}")

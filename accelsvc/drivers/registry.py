@@ -8,8 +8,6 @@ from stevedore import driver
 from accelsvc.drivers.base import Driver
 
 NAMESPACE = "accelsvc.drivers"
-# Those that read sysfs, the one that knows most about a card first.
-BUILT_IN = ("nvidia", "mdev", "pci")
 
 
 def names() -> list[str]:
@@ -23,3 +21,15 @@ def load(name: str) -> type[Driver]:
     if not (isinstance(found, type) and issubclass(found, Driver)):
         raise TypeError(f"{found!r} is not a subclass of accelsvc.drivers.base.Driver")
     return found
+
+
+def find(name: str) -> type[Driver] | None:
+    """None if it is not installed or does not load. A scan reports why, so that it hides no other driver."""
+    try:
+        return load(name)
+    except Exception:
+        return None
+
+
+def most_specific_first() -> list[str]:
+    return sorted(names(), key=lambda name: -(find(name) or Driver).specificity)

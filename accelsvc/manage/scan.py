@@ -12,13 +12,12 @@ import prettytable
 from oslo_config import cfg
 
 from accelsvc.agent import devicefile
-from accelsvc.agent.files import Marks
+from accelsvc.agent.files import HealthFile
 from accelsvc.agent.scanning import Scan, Scanner
 from accelsvc.drivers import registry
-from accelsvc.drivers.base import UNPREPARED, Host
-from accelsvc.drivers.mediated import short_name
+from accelsvc.drivers.base import UNPREPARED, Driver, Host
 from accelsvc.model.errors import ConfigError
-from accelsvc.model.inventory import Device, Health, Offer
+from accelsvc.model.inventory import Device, Health, Offer, Size
 from accelsvc.model.rules import Rule
 
 Row = dict[str, Any]
@@ -43,15 +42,15 @@ def run(conf: cfg.ConfigOpts, args: argparse.Namespace) -> int:
     host = Host(args.as_host or conf.host, root, Path(conf.agent.state_dir))
     has_file = args.device_config or devicefile.read(path) is not None
     rules = devicefile.load(path) if has_file else ()
-    scanner, marks = Scanner(host), Marks().reread(conf.agent.health_file)
-    scan = scanner.scan(rules, marks.reasons)
+    scanner, health = Scanner(host), HealthFile().reread(conf.agent.health_file)
+    scan = scanner.scan(rules, health.reasons)
     unselected = _unselected(scanner, scan)
     result = {
         "host": host.name,
         "device_config": path if has_file else None,
-        "devices": [_device(device, scan.rules[device.address]) for device in scan.devices],
+        "devices": [_device(d, scan.rules[d.address], scanner.driver(d.driver)) for d in scan.devices],
         "unselected": unselected,
-        "problems": list(dict.fromkeys(filter(None, [marks.problem, *scan.problems]))),
+        "problems": list(dict.fromkeys(filter(None, [health.problem, *scan.problems]))),
         "starter": None if has_file else _starter(unselected),
     }
     print(json.dumps(result, indent=2) if args.format == "json" else _text(result, path))
@@ -63,20 +62,20 @@ def _identity(device: Device) -> Row:
     return {key: getattr(device, key) for key in keys}
 
 
-def _device(device: Device, rule: Rule) -> Row:
+def _device(device: Device, rule: Rule, driver: Driver) -> Row:
     return _identity(device) | {
         "rule": rule.number,
-        "offers": [_offer(device, offer) for offer in device.offers],
+        "offers": [_offer(device, offer, driver) for offer in device.offers],
         "places": msgspec.to_builtins(device.places),
         "occupants": msgspec.to_builtins(device.occupants),
     }
 
 
-def _offer(device: Device, offer: Offer) -> Row:
+def _offer(device: Device, offer: Offer, driver: Driver) -> Row:
     return {
         "resource_class": offer.resource_class,
         "handle_type": offer.handle_type,
-        "types": msgspec.to_builtins(offer.sizes),
+        "types": [msgspec.to_builtins(size) | {"word": driver.type_word(size)} for size in offer.sizes],
         "pool": msgspec.to_builtins(offer.pool),
         "total": offer.total,
         "in_use": sum(occupant.offer == offer.key for occupant in device.occupants),
@@ -110,42 +109,48 @@ def room(device: Device, offer: Offer) -> int:
 
 
 def _unselected(scanner: Scanner, scan: Scan) -> list[Row]:
+    """The accelerators that no rule selects, each as the most specific driver that finds it sees it."""
     rows: dict[str, Row] = {}
-    for name, candidates in scanner.discover(registry.BUILT_IN, scan).items():
+    for name, candidates in scanner.discover(registry.most_specific_first(), scan).items():
         driver = scanner.driver(name)
         for address in dict.fromkeys(c.device_address for c in candidates if c.accelerator):
             if address in rows or address in scan.rules or address in scan.failed_addresses:
                 continue
             try:
-                types = [
-                    {"id": size.type_id, "name": size.name, "most": size.max_count or None}
-                    for size in driver.types(address)
-                ]
-                rows[address] = _identity(replace(driver.identify(address), driver=name)) | {"types": types}
-                vfs = (c for c in candidates if name == "pci" and c.card == address and c.address)
-                rows[address]["vf_product_id"] = next((vf.product_id for vf in vfs), None)
-            except (OSError, ValueError) as error:
+                rows[address] = _identity(replace(driver.identify(address), driver=name, address=address)) | {
+                    "types": [_listed_type(size, driver) for size in driver.types(address)],
+                    "match": driver.suggest_match(address),
+                }
+            except Exception as error:  # one driver's mistake must not hide the other devices
                 scan.problems.append(f"{address} cannot be read: {error}")
     return [rows[address] for address in sorted(rows)]
 
 
-def _type_word(row: Row, kind: Row) -> str:
-    """NVIDIA's ids say nothing, and other parents' names are free text."""
-    return str(short_name(kind["name"]) if row["driver"] == "nvidia" and kind["name"] else kind["id"])
+def _listed_type(size: Size, driver: Driver) -> Row:
+    return {"id": size.type_id, "name": size.name, "word": driver.type_word(size), "most": size.max_count or None}
 
 
 def _starter(unselected: list[Row]) -> str:
+    """A devices.yaml with one rule for each match. Of like cards, one that shows a type gives the rule."""
     rules: dict[str, list[str]] = {}
     for row in unselected:
-        # A PF is never offered beside its VFs, whose id may differ.
-        ids = f'vendor_id: "{row["vendor_id"]}", product_id: "{row["vf_product_id"] or row["product_id"]}"'
-        match = f"address: {json.dumps(row['address'])}" if row["driver"] == "mdev" else ids
-        lines = [f"  - driver: {row['driver']}  # {row['model']}", f"    match: {{{match}}}"]
-        lines += [f"    type: {json.dumps(_type_word(row, kind))}" for kind in row["types"][:1]]
+        match = ", ".join(f"{key}: {json.dumps(value)}" for key, value in row["match"].items())
+        lines = [f"  - driver: {row['driver']}  # {row['model'] or row['address']}", f"    match: {{{match}}}"]
+        lines += [f"    type: {json.dumps(kind['word'])}" for kind in row["types"][:1]]
         if len(lines) > len(rules.get(match, ())):
             rules[match] = lines
-    body = [line for lines in rules.values() for line in lines]
-    return "\n".join(["version: 1", "devices:" if body else "devices: []", *body, ""])
+    body = [line for lines in rules.values() for line in _commented_out_if_refused(lines)]
+    has_rules = any(not line.startswith("#") for line in body)
+    return "\n".join(["version: 1", "devices:" if has_rules else "devices: []", *body, ""])
+
+
+def _commented_out_if_refused(rule: list[str]) -> list[str]:
+    """A driver may need keys that cannot be guessed, and one bad rule would refuse the whole file."""
+    try:
+        devicefile.parse("\n".join(["devices:", *rule]), "This rule is incomplete")
+    except ConfigError as error:
+        return [f"# {line}" for line in (str(error), *rule)]
+    return rule
 
 
 def _text(result: Row, path: str) -> str:
@@ -161,7 +166,7 @@ def _text(result: Row, path: str) -> str:
         parts.append("\n".join(remarks))
     if result["unselected"]:
         rows = [
-            [row["address"], row["model"], row["driver"], ", ".join(_counted(row, t) for t in row["types"])]
+            [row["address"], row["model"], row["driver"], ", ".join(_counted(t) for t in row["types"])]
             for row in result["unselected"]
         ]
         parts.append("Accelerators that no rule selects:\n" + _table(["Address", "Model", "Driver", "Types"], rows))
@@ -172,15 +177,15 @@ def _text(result: Row, path: str) -> str:
     return "\n\n".join(parts)
 
 
-def _counted(row: Row, kind: Row) -> str:
-    return _type_word(row, kind) + (f"({kind['most']})" if kind["most"] else "")
+def _counted(kind: Row) -> str:
+    return str(kind["word"]) + (f"({kind['most']})" if kind["most"] else "")
 
 
 def _table_rows(device: Row) -> list[list[object]]:
     start = [device["address"], device["model"], f"{device['rule']} ({device['driver']})", device["health"]]
     rows = []
     for offer in device["offers"]:
-        types = ", ".join(_type_word(device, {"id": t["type_id"], "name": t["name"]}) for t in offer["types"])
+        types = ", ".join(kind["word"] for kind in offer["types"])
         rows.append([*start, offer["resource_class"], types, offer["total"], offer["in_use"], offer["room"]])
     return rows or [[*start, "", "", 0, len(device["occupants"]), 0]]
 

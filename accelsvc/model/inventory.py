@@ -91,7 +91,7 @@ class Offer:
     pool: Pool | None = None
     blocked: str | None = None  # why it takes no new guest
     managed: bool = True  # libvirt may rebind a PCI function of this offer to vfio-pci, and back
-    nova_attaches_unmanaged: bool = False  # the operator's word for a Nova without our driver
+    nova_attaches_unmanaged: bool = False  # the operator says that Nova honours `managed` without our driver
 
     @property
     def total(self) -> int:
@@ -102,7 +102,7 @@ class Offer:
         return "pool" if self.pool else "".join(size.label for size in self.sizes)
 
     def continues(self, old: "Offer") -> bool:
-        """Whether all that `old` promised still gets the same thing. A pool may gain sizes."""
+        """Whether a server that was scheduled for `old` gets the same from this offer. A pool may gain sizes."""
         same_class = (self.resource_class, self.handle_type) == (old.resource_class, old.handle_type)
         return same_class and (self._types() >= old._types() if self.pool else self._types() == old._types())
 
@@ -146,7 +146,7 @@ class Occupant:
     """An mdev or vGPU that exists now. The conductor knows by its UUID whether it is ours."""
 
     place: str
-    uuid: str | None = None  # none: foreign for certain
+    uuid: str | None = None  # None for a vGPU that is no mdev, and that its driver did not set up
     type_id: str = ""
     offer: str | None = ""  # key of the offer whose `capacity` includes it, if any does
     memory_mb: int = 0  # what it takes from a pool
@@ -170,7 +170,7 @@ class Device:
     offers: tuple[Offer, ...] = ()
     occupants: tuple[Occupant, ...] = ()
     one_time_use: bool = False
-    needs_cleaning: bool = True  # a released place waits for its driver's word
+    needs_cleaning: bool = True  # a released place is withheld until its driver's `clean` has succeeded
     note: str | None = None  # what an operator should know although the device is offered
     stateful: bool = False  # it stores a guest's data, as a disk does
 
@@ -223,8 +223,8 @@ class FileState(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class HostReport:
-    """All that a host has to say. A stored device that it leaves out is missing, unless it is
-    among those that the host cannot speak for."""
+    """All that a host has to say. A stored device that it leaves out is missing, unless
+    `is_silent_on` says that the host could not look at it."""
 
     devices: tuple[Device, ...] = ()
     problems: tuple[str, ...] = ()

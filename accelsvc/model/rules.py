@@ -31,14 +31,6 @@ class PoolRule:
 
 
 @dataclass(frozen=True, slots=True)
-class MigProfile:
-    """Where on a card a GPU instance may sit: it takes `width` slots from one of `starts`."""
-
-    starts: tuple[int, ...]
-    width: int
-
-
-@dataclass(frozen=True, slots=True)
 class Rule:
     number: int = 1  # its position in the file
     driver: str = ""  # an `exclude` needs none
@@ -49,15 +41,15 @@ class Rule:
     type: str = ""
     split: Mapping[str, int] = field(default_factory=dict)
     pool: PoolRule | None = None
-    geometry: Mapping[str, MigProfile] = field(default_factory=dict)
     count: int | None = None
     resource_class: str = ""
     traits: tuple[str, ...] = ()
     physical_network: str = ""
     one_time_use: bool = False
     managed: bool = True  # libvirt may rebind a function to vfio-pci, and back
-    unmanaged: bool = False  # the operator's word that Nova can attach a function without that
-    options: Mapping[str, str] = field(default_factory=dict)  # for drivers of other packages
+    unmanaged: bool = False  # the operator says that Nova can attach a function without rebinding it
+    options: Mapping[str, str] = field(default_factory=dict)  # free text, for drivers of other packages
+    settings: Mapping[str, object] = field(default_factory=dict)  # the values of the keys that its driver adds
 
     def serves(self, host: str) -> bool:
         return fits(host.lower(), self.hosts)
@@ -72,7 +64,7 @@ def fits(name: str, globs: tuple[str, ...]) -> bool:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word."""
+    """Advice for an unknown word: "did you mean ...?", or else the words to choose from."""
     spelling = {name.lower(): name for name in known}
     if near := difflib.get_close_matches(word.lower()[:100], spelling, 1):
         return f"did you mean {spelling[near[0]]}?"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from accelsvc.drivers import vendor_vfio
+from accelsvc.drivers.nvidia import vfs
 from tests.host import agents, trees
 
 CARD = "0000:26:00.0"
@@ -11,9 +11,9 @@ TRAITS = {1428: "CUSTOM_NVIDIA_2335_H200X_1_18C", 1431: "CUSTOM_NVIDIA_2335_H200
 
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
-    tree, set_type = trees.Host(tmp_path / "sys"), vendor_vfio._set_type
+    tree, set_type = trees.Host(tmp_path / "sys"), vfs.set_type
     tree.h200(CARD, {1428: 4, 1431: 1})
-    monkeypatch.setattr(vendor_vfio, "_set_type", lambda *call: set_type(*call) or tree.follow_vgpu_types(CARD))
+    monkeypatch.setattr(vfs, "set_type", lambda *call: set_type(*call) or tree.follow_vgpu_types(CARD))
     return tree
 
 

@@ -1,6 +1,11 @@
+import argparse
+import json
+
 import pytest
 
 from accelsvc.agent import tasks
+from accelsvc.common import config
+from accelsvc.manage import scan
 from tests.host import agents, trees
 
 
@@ -28,3 +33,21 @@ def rig(host, tmp_path, monkeypatch):
     rig = agents.Rig(tmp_path)
     yield rig
     rig.stop()
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    """`accelsvc-manage scan` on a tree. Gives its exit status and its output."""
+
+    def run(tree, *arguments, rules=None):
+        conf = config.load(config.new(), [], [])
+        for option in ("device_config", "health_file", "state_dir"):
+            conf.set_override(option, str(tmp_path / option), "agent")
+        if rules:
+            (tmp_path / "device_config").write_text(rules)
+        scan.add_arguments(parser := argparse.ArgumentParser())
+        status = scan.run(conf, parser.parse_args(["--sysfs-root", str(tree.root), *arguments]))
+        output = capsys.readouterr().out
+        return status, json.loads(output) if "json" in arguments else output
+
+    return run

@@ -36,14 +36,16 @@ def test_the_sample_host_is_offered_whole(tmp_path):
 def test_the_file_is_followed_and_a_bad_one_deselects_nothing(host, rig):
     host.mtty()
     peer = rig.start()
-    assert (peer.inventory.file_state, peer.devices) == (FileState.ABSENT, {})
+    assert peer.inventory.file_state is FileState.ABSENT
+    assert peer.devices == {}
     rig.write(MTTY)
     until(lambda: peer.devices)
     good = peer.inventory
     for bad, cause in (("devices: [{drivr: mdev}]", "did you mean driver?"), ("", "empty")):
         rig.rules_file.write_text(bad)
         until(lambda cause=cause: cause in peer.problems)
-        assert (peer.inventory.devices, peer.inventory.file_digest) == (good.devices, good.file_digest)
+        assert peer.inventory.devices == good.devices
+        assert peer.inventory.file_digest == good.file_digest
         assert peer.inventory.file_state is FileState.LOADED
     rig.write(MTTY)
     until(lambda: peer.inventory == good)
@@ -83,7 +85,8 @@ def test_a_marked_card_is_unhealthy_until_the_mark_goes(host, rig):
     host.t4(CARD)
     peer = rig.start("driver: nvidia, type: T4-2Q")
     rig.health_file.write_text("3B:00.0 Xid 48\n")
-    until(lambda: (peer.devices[CARD].health, peer.devices[CARD].reason) == (Health.UNHEALTHY, "Xid 48"))
+    until(lambda: peer.devices[CARD].health is Health.UNHEALTHY)
+    assert peer.devices[CARD].reason == "Xid 48"
     rig.health_file.write_text("")
     until(lambda: peer.devices[CARD].health is Health.OK)
 
@@ -184,7 +187,8 @@ def test_the_command_refuses_a_twin_and_stops_while_the_broker_is_down(tmp_path)
             try:
                 until(lambda: (tmp_path / "log").exists() and "Rules:" in (tmp_path / "log").read_text(), 60)
                 twin = subprocess.run(command, capture_output=True, text=True, timeout=60)
-                assert (twin.returncode, twin.stderr.count("\n")) == (2, 1)
+                assert twin.returncode == 2
+                assert twin.stderr.count("\n") == 1
                 assert "already runs on this machine" in twin.stderr
                 first.send_signal(signal.SIGTERM)
                 assert first.wait(30) == 0

@@ -1,6 +1,6 @@
 import pytest
 
-from accelsvc.drivers import definitions
+from accelsvc.drivers.kernel import definitions
 
 FIRST, OWN = "pid:[4026531836]", "pid:[4026532444]"
 HOST = [("8:1", "/", "/")]

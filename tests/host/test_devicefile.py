@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from accelsvc.agent import devicefile
-from accelsvc.agent.files import Marks
+from accelsvc.agent.files import HealthFile
 from accelsvc.model import pci
 from accelsvc.model.errors import ConfigError
 from accelsvc.model.rules import Match
@@ -64,7 +64,10 @@ def test_any_text_will_do_as_a_reason(written, read):
 
 def test_anchors_and_merges():
     first, second = devicefile.parse("devices:\n- &t4 {driver: nvidia, type: T4-2Q}\n- {<<: *t4, type: T4-4Q}")
-    assert (second.number, second.driver, first.type, second.type) == (2, "nvidia", "T4-2Q", "T4-4Q")
+    assert second.number == 2
+    assert second.driver == "nvidia"
+    assert first.type == "T4-2Q"
+    assert second.type == "T4-4Q"
 
 
 @pytest.mark.parametrize(
@@ -204,14 +207,14 @@ def test_the_shipped_schema_is_current_and_takes_the_sample():
 def test_health_file(tmp_path):
     path = tmp_path / "health"
     path.write_bytes(b"\xef\xbb\xbf# from the monitor\r\n00000000:3B:00.0, Xid 79\r\n\r\nmtty\r\n")
-    marks = Marks().reread(str(path))
-    assert marks == Marks({"0000:3b:00.0": "Xid 79", "mtty": "marked in the health file"})
+    marks = HealthFile().reread(str(path))
+    assert marks == HealthFile({"0000:3b:00.0": "Xid 79", "mtty": "marked in the health file"})
     path.write_text("3b:0 Xid 79\naf:00.0 hot\n")
     marks = marks.reread(str(path))
     assert set(marks.reasons) == {"0000:3b:00.0", "mtty", "0000:af:00.0"}
     assert "line 1" in marks.problem
     path.unlink()
-    assert marks.reread(str(path)) == Marks()
+    assert marks.reread(str(path)) == HealthFile()
 
 
 @pytest.mark.parametrize("page", ["devices", "hardware"])

@@ -39,8 +39,10 @@ def test_count_class_and_traits_come_from_the_rule(host):
     host.mtty()
     rule = f"{MTTY}, type: mtty-1, count: 8, resource_class: custom_serial, traits: [CUSTOM_LAB, OWNER_CYBORG]"
     (offer,) = device(host, rule).offers
-    assert (offer.total, offer.capacity) == (8, 24)
-    assert (offer.resource_class, offer.extra_traits) == ("CUSTOM_SERIAL", ("CUSTOM_LAB",))
+    assert offer.total == 8
+    assert offer.capacity == 24
+    assert offer.resource_class == "CUSTOM_SERIAL"
+    assert offer.extra_traits == ("CUSTOM_LAB",)
 
 
 def test_an_mdev_whose_removal_blocks_still_counts(host):
@@ -48,7 +50,8 @@ def test_an_mdev_whose_removal_blocks_still_counts(host):
     uuid = host.add_mdev("mtty", "mtty-1")
     host.begin_removal(uuid)
     parent = device(host, f"{MTTY}, type: mtty-1")
-    assert (figures(parent), parent.occupants[0].uuid) == ((24, 1, 23), uuid)
+    assert figures(parent) == (24, 1, 23)
+    assert parent.occupants[0].uuid == uuid
 
 
 def test_an_mdev_that_is_being_created_adds_no_capacity(host):
@@ -86,7 +89,8 @@ def test_an_unreadable_parent_keeps_its_last_state_and_hides_no_other(host):
     host.mdpy()
     host.set("mtty", **{"mdev_supported_types/mtty-1/available_instances": "many"})
     found = scan(host, f"{MTTY}, type: mtty-1", "driver: mdev, match: {parent: mdpy}, type: mdpy-hd")
-    assert ([d.address for d in found.devices], found.failed_addresses) == (["mdpy"], ["mtty"])
+    assert [d.address for d in found.devices] == ["mdpy"]
+    assert found.failed_addresses == ["mtty"]
 
 
 def test_a_split_that_fills_the_parent_holds_as_it_is_used(host):
@@ -115,13 +119,12 @@ def test_pool_with_millicores(host):
     host.add_mdev("mbochs", "mbochs-large")
     parent = device(host, f"{MBOCHS}, pool: {{memory_mb: 256, millicores: 1000, types: {types}}}")
     (offer,), (occupant,) = parent.offers, parent.occupants
-    assert ([size.max_count for size in offer.sizes], offer.capacity, offer.pool.one_size) == (
-        [10, 4],
-        10,
-        False,
-    )
+    assert [size.max_count for size in offer.sizes] == [10, 4]
+    assert offer.capacity == 10
+    assert offer.pool.one_size is False
     assert offer.traits == ("CUSTOM_MDEV_MBOCHS", "CUSTOM_ACCEL_SIZE_4_100", "CUSTOM_ACCEL_SIZE_64_250")
-    assert (occupant.memory_mb, occupant.millicores) == (64, 250)
+    assert occupant.memory_mb == 64
+    assert occupant.millicores == 250
 
 
 def test_pool_works_out_what_an_undeclared_type_takes(host):

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from accelsvc.drivers import mig
 from accelsvc.drivers.base import Misconfigured
-from accelsvc.drivers.sysfs import MdevType
+from accelsvc.drivers.nvidia import mig
+from accelsvc.drivers.nvidia.vgpu_types import VgpuType
 from accelsvc.model.inventory import Health, Pool
 from tests.host import trees
 from tests.host.scans import device, devices, figures, free_places, is_withheld, scan
@@ -28,7 +28,9 @@ def test_whole_card_has_cyborgs_names(host):
     host.function(CARD, "10de", "1eb8", driver="vfio-pci")
     card = device(host, "driver: nvidia")
     (offer,) = card.offers
-    assert (offer.resource_class, offer.handle_type, offer.traits) == ("PGPU", "PCI", ("CUSTOM_NVIDIA_1EB8",))
+    assert offer.resource_class == "PGPU"
+    assert offer.handle_type == "PCI"
+    assert offer.traits == ("CUSTOM_NVIDIA_1EB8",)
     assert card.places[0].info == {"domain": "0000", "bus": "41", "device": "00", "function": "0"}
 
 
@@ -112,7 +114,8 @@ def test_the_offer_stands_still_while_vgpus_come_and_go(host, rule):
 def test_vendor_names_are_kept_and_traits_derived(host, name, traits):
     host.vgpu_type(host.function(CARD, "10de", "26b1", driver="nvidia"), 900, name, 2, 24, 24)
     (offer,) = device(host, f"driver: nvidia, type: {name.upper()}").offers
-    assert (offer.sizes[0].name, offer.sizes[0].type_id) == (name, "nvidia-900")
+    assert offer.sizes[0].name == name
+    assert offer.sizes[0].type_id == "nvidia-900"
     assert list(offer.traits) == [f"CUSTOM_NVIDIA_26B1_{trait}" for trait in traits]
 
 
@@ -128,7 +131,8 @@ def test_an_unknown_type_names_the_nearest_and_hides_no_other_card(host):
 def test_pool_takes_its_sizes_from_sysfs(host):
     host.t4(CARD)
     (offer,) = device(host, POOL).offers
-    assert (offer.resource_class, offer.capacity) == ("CUSTOM_ACCEL_SHARE", 8)
+    assert offer.resource_class == "CUSTOM_ACCEL_SHARE"
+    assert offer.capacity == 8
     assert offer.pool == Pool(16384, one_size=True)
     assert [(size.memory_mb, size.max_count) for size in offer.sizes] == [(2048, 8), (4096, 4), (8192, 2)]
     assert offer.traits == ("CUSTOM_NVIDIA_1EB8", *(f"CUSTOM_ACCEL_SIZE_{mb}" for mb in (2048, 4096, 8192)))
@@ -138,7 +142,8 @@ def test_pool_on_vfs_counts_no_more_than_there_are(host):
     host.a40(CARD, 8)
     (offer,) = device(host, "driver: nvidia, pool: {types: [A40-1Q, A40-8Q]}").offers
     assert [size.max_count for size in offer.sizes] == [8, 6]
-    assert (offer.capacity, offer.pool.memory_mb) == (8, 49152)
+    assert offer.capacity == 8
+    assert offer.pool.memory_mb == 49152
 
 
 def test_pool_is_narrowed_by_a_sibling_series_and_blocked_by_another_size(host):
@@ -206,7 +211,7 @@ def test_the_file_extends_the_table_of_geometries(host):
     ],
 )
 def test_mig_geometries(split, fits):
-    counts = {MdevType(name, f"NVIDIA {name}"): count for name, count in split.items()}
+    counts = {VgpuType(name, f"NVIDIA {name}"): count for name, count in split.items()}
     try:
         mig.check(counts, {})
     except Misconfigured:

@@ -12,10 +12,15 @@ from pathlib import Path
 
 import pytest
 
+from accelsvc.agent import devicefile
+from accelsvc.drivers import registry
+from accelsvc.drivers.base import Candidate, Driver, Misconfigured
 from accelsvc.drivers.fake import FakeDriver
 from accelsvc.drivers.nvidia import NvidiaDriver
-from accelsvc.model.inventory import Health, Offer, Place
-from tests.host.scans import scan
+from accelsvc.drivers.schema import Key, Number
+from accelsvc.model.errors import ConfigError
+from accelsvc.model.inventory import Device, Health, Offer, Place, Pool, Size
+from tests.host.scans import device, devices, is_withheld, scan, text
 
 PAGE = Path(__file__).parents[2] / "doc/writing-a-driver.rst"
 MANAGE = Path(sys.executable).with_name("accelsvc-manage")
@@ -35,12 +40,11 @@ def test_the_documented_package_serves_as_a_driver(tmp_path, host):
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     output = subprocess.check_output([MANAGE, "scan", "--host", "a", *arguments], env=environment, cwd=tmp_path)
     (device,) = json.loads(output)["devices"]
-    assert (device["driver"], device["address"]) == ("shelf", "shelf-a")
+    assert device["driver"] == "shelf"
+    assert device["address"] == "shelf-a"
     assert [place["key"] for place in device["places"]] == ["bay-3", "bay-1", "bay-2"]
-    assert (device["offers"][0]["total"], device["offers"][0]["traits"]) == (
-        2,
-        ["CUSTOM_SHELF", "CUSTOM_LAB"],
-    )
+    assert device["offers"][0]["total"] == 2
+    assert device["offers"][0]["traits"] == ["CUSTOM_SHELF", "CUSTOM_LAB"]
 
 
 @pytest.mark.parametrize(
@@ -52,6 +56,7 @@ def test_the_documented_package_serves_as_a_driver(tmp_path, host):
         ({"places": (Place("a", {"bus": 3}),)}, "Expected `str`"),
         ({"offers": (Offer("gpu", "PCI", 1),)}, "not a resource class"),
         ({"offers": (Offer("PGPU", "PCI", 1, traits=("OWNER_NOVA",)),)}, "not a trait"),
+        ({"offers": (Offer("CUSTOM_ACCEL_SHARE", "PCI", 1, sizes=(Size("a"),), pool=Pool(8)),)}, "needs a memory_mb"),
         ({"health": Health.BLOCKED}, "without a reason"),
     ],
 )
@@ -60,7 +65,8 @@ def test_a_drivers_mistake_stays_out_of_the_report(host, monkeypatch, mistake, c
     describe = FakeDriver.describe
     monkeypatch.setattr(FakeDriver, "describe", lambda *arguments: replace(describe(*arguments), **mistake))
     found = scan(host, "driver: fake", "driver: nvidia")
-    assert ([d.address for d in found.devices], found.failed_addresses) == (["0000:3b:00.0"], ["fake"])
+    assert [d.address for d in found.devices] == ["0000:3b:00.0"]
+    assert found.failed_addresses == ["fake"]
     assert cause in found.problems[0]
 
 
@@ -70,4 +76,60 @@ def test_the_card_of_a_failed_driver_does_not_fall_to_a_later_rule(host, monkeyp
     monkeypatch.setattr(NvidiaDriver, "discover", lambda self: 1 / 0)
     found = scan(host, "driver: nvidia, match: {product_id: 1eb8}, type: T4-2Q", "driver: pci, match: {address: '*'}")
     assert [device.address for device in found.devices] == ["0000:5e:00.0"]
-    assert (found.failed_drivers, found.failed_addresses) == (["nvidia"], ["0000:3b:00.0"])
+    assert found.failed_drivers == ["nvidia"]
+    assert found.failed_addresses == ["0000:3b:00.0"]
+
+
+class RackDriver(Driver):
+    keys = frozenset({"type"})
+    own_keys = {"bays": Key(Number(1, 8), "How many bays are fitted.")}  # noqa: RUF012
+
+    @classmethod
+    def check(cls, rule):
+        if "bays" not in rule.settings:
+            raise Misconfigured("bays is missing")
+
+    def discover(self):
+        return [Candidate("rack-a")]
+
+    def describe(self, address, selected, rule):
+        places = tuple(Place(f"bay-{n}", {}) for n in range(rule.settings["bays"]))
+        return Device("rack", address, places=places, offers=(Offer("CUSTOM_BAY", "TEST_PCI", len(places)),))
+
+    def types(self, address):
+        return [Size("deep", max_count=2), Size("shallow")]
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """The drivers of other packages, by name. One that is None fails to import."""
+    outside, names, load = {"rack": RackDriver}, registry.names(), registry.load
+    monkeypatch.setattr(registry, "names", lambda: [*names, *outside])
+    monkeypatch.setattr(registry, "load", lambda name: outside.get(name) or load(name))
+    return outside
+
+
+def test_a_driver_adds_keys_of_its_own_to_its_rules_only(host, installed):
+    assert device(host, "driver: rack, bays: 3").offers[0].total == 3
+    assert "How many bays" in json.dumps(devicefile.schema())
+    for rule, cause in [("driver: rack, bays: 9", "from 1 to 8"), ("driver: fake, bays: 3", "unknown key 'bays'")]:
+        with pytest.raises(ConfigError, match=cause):
+            devicefile.parse(text(rule))
+
+
+def test_the_keys_of_a_driver_that_does_not_load_refuse_no_other_rule(host, installed):
+    installed["rack"] = None
+    found = scan(host, "driver: rack, bays: 3", "driver: fake")
+    assert [device.address for device in found.devices] == ["fake"]
+    assert found.failed_drivers == ["rack"]
+
+
+def test_an_exclude_without_a_driver_lists_an_outside_drivers_device(host, installed):
+    assert is_withheld(devices(host, "exclude: true, match: {address: rack-a}, reason: dusty")["rack-a"], "dusty")
+
+
+def test_scan_lists_an_outside_drivers_types_and_proposes_no_file_that_is_refused(run, host, installed):
+    assert "deep(2), shallow" in run(host)[1]
+    starter = run(host, "-f", "json")[1]["starter"]
+    assert "bays is missing" in starter
+    assert devicefile.parse(starter) == ()

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from accelsvc.drivers import cards
+from accelsvc.drivers.shared import cards
 from accelsvc.model import room
 from accelsvc.model.errors import NoPlace, StillCleaning
 from accelsvc.model.inventory import MAX_PLACES, Health
@@ -22,7 +22,8 @@ def vfs(host):
 def test_physical_network_reaches_the_handle_and_the_traits(host, vfs):
     nic = device(host, f"{VFS}, physical_network: Phys-net1, one_time_use: yes")
     assert nic.places[0].info["physical_network"] == "Phys-net1"
-    assert (nic.offers[0].extra_traits, nic.one_time_use) == (("CUSTOM_PHYS_NET1",), True)
+    assert nic.offers[0].extra_traits == ("CUSTOM_PHYS_NET1",)
+    assert nic.one_time_use is True
 
 
 def test_vfs_are_in_the_kernels_order(host, vfs):
@@ -56,7 +57,9 @@ def test_a_function_that_a_guest_has_open_takes_no_other(host, vfs):
     for vf in vfs[:2]:
         host.set(vf, enable=1)
     nic = device(host, VFS)
-    assert (nic.health, nic.offers[0].total, free_places(nic)) == (Health.OK, 12, vfs[1:])
+    assert nic.health is Health.OK
+    assert nic.offers[0].total == 12
+    assert free_places(nic) == vfs[1:]
 
 
 def test_a_bind_waits_for_a_released_function_that_was_last_seen_open(host):
@@ -101,7 +104,8 @@ def test_a_storage_controller_is_stateful(host, pci_class, stateful):
 
 def test_an_exclude_of_one_vf_leaves_the_others(host, vfs):
     nic = device(host, f"exclude: true, match: {{address: '{vfs[0]}'}}, reason: storage", VFS)
-    assert (nic.places[0].blocked, free_places(nic)) == ("excluded by rule 1: storage", vfs[1:])
+    assert nic.places[0].blocked == "excluded by rule 1: storage"
+    assert free_places(nic) == vfs[1:]
 
 
 def test_an_excluded_card_keeps_its_offer_and_says_why(host, vfs):
@@ -169,16 +173,15 @@ def test_an_unreadable_function_keeps_its_last_state_and_hides_no_other(host):
     host.function(CARD, "10de", "1eb8", vendor="")
     host.function(OTHER, "10de", "1eb8", numa_node=-1)
     found = scan(host, "driver: nvidia")
-    assert ([(d.address, d.numa_node) for d in found.devices], found.failed_addresses) == (
-        [(OTHER, None)],
-        [CARD],
-    )
+    assert [(d.address, d.numa_node) for d in found.devices] == [(OTHER, None)]
+    assert found.failed_addresses == [CARD]
 
 
 def test_a_sysfs_that_is_not_there_is_no_empty_host(host):
     shutil.rmtree(host.root)
     found = scan(host, "driver: nvidia", "driver: fake")
-    assert ([d.address for d in found.devices], found.failed_drivers) == (["fake"], ["nvidia"])
+    assert [d.address for d in found.devices] == ["fake"]
+    assert found.failed_drivers == ["nvidia"]
 
 
 def test_model_names_come_from_the_right_vendor(tmp_path, monkeypatch):
@@ -194,10 +197,8 @@ def test_model_names_come_from_the_right_vendor(tmp_path, monkeypatch):
 def test_fake_device(host, rule, total):
     fake = device(host, f"driver: fake{rule}")
     (offer,) = fake.offers
-    assert (offer.resource_class, offer.handle_type, offer.traits) == (
-        "FPGA",
-        "TEST_PCI",
-        ("CUSTOM_FAKE_DEVICE",),
-    )
+    assert offer.resource_class == "FPGA"
+    assert offer.handle_type == "TEST_PCI"
+    assert offer.traits == ("CUSTOM_FAKE_DEVICE",)
     assert offer.total == len({tuple(place.info.values()) for place in fake.places}) == total
     assert not fake.needs_cleaning

@@ -1,32 +1,12 @@
-import argparse
-import json
 import os
 
 import pytest
 
-from accelsvc.common import config
-from accelsvc.manage import scan
 from accelsvc.model.errors import ConfigError
 from tests.host import trees
 from tests.host.scans import text
 
 SNAPSHOTS = sorted(path.name.removesuffix(".json.gz") for path in trees.SNAPSHOTS.glob("*.gz"))
-
-
-@pytest.fixture
-def run(tmp_path, capsys):
-    def run(tree, *arguments, rules=None):
-        conf = config.load(config.new(), [], [])
-        for option in ("device_config", "health_file", "state_dir"):
-            conf.set_override(option, str(tmp_path / option), "agent")
-        if rules:
-            (tmp_path / "device_config").write_text(rules)
-        scan.add_arguments(parser := argparse.ArgumentParser())
-        status = scan.run(conf, parser.parse_args(["--sysfs-root", str(tree.root), *arguments]))
-        output = capsys.readouterr().out
-        return status, json.loads(output) if "json" in arguments else output
-
-    return run
 
 
 @pytest.mark.parametrize("name", SNAPSHOTS)
@@ -36,7 +16,8 @@ def test_the_starter_file_selects_every_accelerator_that_was_seen(run, recorded,
     assert seen["starter"] in run(recorded(name))[1]
     status, offered = run(recorded(name), "-f", "json", rules=seen["starter"])
     assert [d["address"] for d in offered["devices"]] == [d["address"] for d in seen["unselected"]]
-    assert (status, offered["unselected"]) == (0, [])
+    assert status == 0
+    assert offered["unselected"] == []
     assert any(offer["room"] for d in offered["devices"] for offer in d["offers"])
 
 
@@ -56,6 +37,11 @@ def test_the_table_says_by_which_rule_and_why_not(run, recorded):
     assert status == 0
 
 
+def test_the_table_names_the_places_that_are_held_back(run, recorded):
+    rules = text("exclude: true, match: {address: '3b:02.[01]'}", "driver: pci, match: {product_id: 154c}")
+    assert "0000:3b:02.0, 0000:3b:02.1: excluded by rule 1" in run(recorded("passthrough-mixed"), rules=rules)[1]
+
+
 def test_a_rule_that_does_not_suit_its_card_is_a_problem(run, recorded):
     status, output = run(recorded("nvidia-t4"), rules=text("driver: nvidia, type: T4-3Q"))
     assert status == 1
@@ -71,4 +57,5 @@ def test_it_changes_nothing(run, host, tmp_path):
     host.l40s("0000:26:00.0")
     _, result = run(host, "-f", "json", rules=text("driver: nvidia, type: L40S-8Q, count: 6, unmanaged: true"))
     assert result["devices"][0]["offers"][0]["room"] == 6
-    assert (host.vgpu_types("0000:26:00.0"), sorted(os.listdir(tmp_path))) == ({}, ["device_config", "sys"])
+    assert host.vgpu_types("0000:26:00.0") == {}
+    assert sorted(os.listdir(tmp_path)) == ["device_config", "sys"]

@@ -17,7 +17,8 @@ def test_t4_total_includes_the_existing_vgpus(recorded):
         T4_EMPTY: (1, Health.OK, (8, 0, 8)),
     }
     (offer,), (place,) = found[T4_USED].offers, found[T4_USED].places
-    assert (offer.resource_class, offer.handle_type) == ("VGPU", "MDEV")
+    assert offer.resource_class == "VGPU"
+    assert offer.handle_type == "MDEV"
     assert offer.traits == ("CUSTOM_NVIDIA_1EB8_T4_2Q",)
     assert place.shared
     assert place.info == {"parent": T4_USED, "domain": "0000", "bus": "3b", "device": "00", "function": "0"}
@@ -46,7 +47,9 @@ def test_t4_is_not_also_offered_whole(recorded):
 @pytest.mark.parametrize("kind", ["nvidia-560", "nvidia-570", "nvidia-581"])
 def test_a40_is_one_gpu_with_room_for_seven(recorded, rule, kind):
     card = device(recorded("nvidia-a40-sriov"), f"{rule}, type: {kind}")
-    assert (card.address, card.numa_node, figures(card)) == ("0000:41:00.0", 0, (12, 5, 7))
+    assert card.address == "0000:41:00.0"
+    assert card.numa_node == 0
+    assert figures(card) == (12, 5, 7)
     used = {f"0000:41:{tail}" for tail in ("00.4", "00.5", "00.6", "01.5", "03.0")}
     assert {occupant.place for occupant in card.occupants} == used
     assert len(free_places(card)) == 27
@@ -71,7 +74,8 @@ def test_neither_a_vgpu_card_nor_its_vfs_are_passed_through(recorded, name, rule
 
 def test_a100_split_serves_two_sizes(recorded):
     card = device(recorded("nvidia-a100-mig"), "driver: nvidia, split: {A100-3-20C: 1, A100-1-5C: 4}")
-    assert (figures(card, "nvidia-476"), figures(card, "nvidia-474")) == ((1, 1, 0), (4, 1, 3))
+    assert figures(card, "nvidia-476") == (1, 1, 0)
+    assert figures(card, "nvidia-474") == (4, 1, 3)
     assert [offer.blocked for offer in card.offers] == [None, None]
     assert card.offer("nvidia-474").traits == ("CUSTOM_NVIDIA_20F1_A100_1_5C",)
 
@@ -128,7 +132,8 @@ def test_h200_split_has_five_different_vfs(recorded):
 def test_l40s_declared_unmanaged_has_the_declared_total(recorded, name):
     rule = f"driver: nvidia, type: {name}, count: 6, unmanaged: true"
     found = devices(recorded("nvidia-l40s-vendor-vfio"), rule)
-    assert (figures(found[L40S_USED]), figures(found[L40S_EMPTY])) == ((6, 2, 4), (6, 0, 6))
+    assert figures(found[L40S_USED]) == (6, 2, 4)
+    assert figures(found[L40S_EMPTY]) == (6, 0, 6)
     assert [o.place for o in found[L40S_USED].occupants] == ["0000:26:00.4", "0000:26:00.5"]
     assert {offer.handle_type for card in found.values() for offer in card.offers} == {"PCI"}
     assert all(o.nova_attaches_unmanaged and not o.managed for card in found.values() for o in card.offers)
@@ -159,7 +164,8 @@ def test_passthrough_host_has_three_gpus_of_which_two_can_be_had(recorded, rule)
 
 def test_passthrough_vfs_are_places_of_their_pf(recorded):
     nic = device(recorded("passthrough-mixed"), "driver: pci, match: {vendor_id: 8086, product_id: 154c}")
-    assert (nic.identity, nic.type) == (("0000:3b:00.0", "8086", "1572"), "NIC")
+    assert nic.identity == ("0000:3b:00.0", "8086", "1572")
+    assert nic.type == "NIC"
     assert free_places(nic) == [f"0000:3b:02.{n}" for n in range(4)]
     assert nic.offers[0].traits == ("CUSTOM_PCI_INTEL", "CUSTOM_PCI_PRODUCT_ID_154C", "CUSTOM_PCI_8086_154C")
     assert is_withheld(device(recorded("passthrough-mixed"), "driver: pci, match: {product_id: 1572}"), "VFs")
@@ -173,7 +179,8 @@ def test_passthrough_wide_domain_is_refused(recorded, address):
 
 def test_nothing_is_offered_without_a_rule(recorded):
     found = scan(recorded("passthrough-mixed"))
-    assert (found.devices, found.problems) == ([], [])
+    assert found.devices == []
+    assert found.problems == []
     assert ("0000:d8:00.0", "10de", "1eb8") in found.unselected
 
 
@@ -196,8 +203,10 @@ def test_sample_parents_drain_their_siblings(recorded, name, parent, kind, expec
 
 def test_a_parent_off_pci_gets_no_invented_address(recorded):
     mtty = device(recorded("kernel-idle"), "driver: mdev, match: {parent: mtty}, type: mtty-1")
-    assert (mtty.places[0].info, mtty.numa_node) == ({"parent": "mtty"}, None)
-    assert (mtty.offers[0].resource_class, mtty.offers[0].traits) == ("CUSTOM_MDEV", ("CUSTOM_MDEV_MTTY_1",))
+    assert mtty.places[0].info == {"parent": "mtty"}
+    assert mtty.numa_node is None
+    assert mtty.offers[0].resource_class == "CUSTOM_MDEV"
+    assert mtty.offers[0].traits == ("CUSTOM_MDEV_MTTY_1",)
     assert mtty.note is None
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from accelsvc.drivers import boards, mig, vendor_vfio
-from accelsvc.drivers.sysfs import MdevType
+from accelsvc.drivers.nvidia import boards, mig, vfs
+from accelsvc.drivers.nvidia.vgpu_types import VgpuType
 from accelsvc.model.inventory import Health
 from tests.host.scans import device, figures, free_places, is_withheld
 from tests.support.waiting import until
@@ -21,14 +21,14 @@ def rule(name, count):
 @pytest.fixture
 def writes(host, monkeypatch):
     host.l40s(CARD)
-    log, set_type = [], vendor_vfio._set_type
+    log, set_type = [], vfs.set_type
 
     def followed(sysfs, vf, type_id):
         set_type(sysfs, vf, type_id)
         log.append((vf.address, type_id))
         host.follow_vgpu_types(CARD)
 
-    monkeypatch.setattr(vendor_vfio, "_set_type", followed)
+    monkeypatch.setattr(vfs, "set_type", followed)
     return log
 
 
@@ -83,7 +83,7 @@ def test_nothing_is_set_while_a_guest_holds_the_whole_card(host, rig, writes):
     ],
 )
 def test_what_a_board_holds(name, most):
-    kind = MdevType("nvidia-1", name)
+    kind = VgpuType("nvidia-1", name)
     assert (mig.most_instances(kind, {}) or boards.most_vgpus(kind)) == most
 
 
@@ -160,7 +160,8 @@ def test_vfs_get_their_type_before_they_are_offered_and_a_full_card_keeps_its_na
     assert foreign not in dict(writes)
     assert not free_places(next(report.inventory for report in peer.reports if report.inventory).devices[0])
     card = rig.start().devices[CARD]
-    assert (figures(card), card.offers[0].traits) == ((6, 1, 5), ("CUSTOM_NVIDIA_26B9_L40S_8Q",))
+    assert figures(card) == (6, 1, 5)
+    assert card.offers[0].traits == ("CUSTOM_NVIDIA_26B9_L40S_8Q",)
 
 
 def test_a_total_above_what_the_card_takes_offers_no_more_than_it_does(host, rig, writes):

@@ -32,7 +32,8 @@ def create(guest, arq, define=False):
 def test_a_handle_makes_an_mdev_and_its_release_removes_only_that(guest, service, parent, total):
     service.shows(parent, total)
     arq = service.bind(parent, CUSTOM_MDEV=1)
-    assert (arq["state"], arq["attach_handle_type"]) == ("Bound", "MDEV")
+    assert arq["state"] == "Bound"
+    assert arq["attach_handle_type"] == "MDEV"
     create(guest, arq)
     foreign = arq | {"attach_handle_uuid": str(uuid.uuid4())}
     create(guest, foreign)
@@ -163,7 +164,8 @@ def test_an_open_mdev_is_withheld_until_closed_stalls_nothing_and_outlasts_a_res
     guest.call("close_device", directory(blocking))
     service.shows("mtty", 22)
     until(lambda: "not finished" not in service.problems() and "has it open" in service.problems())
-    assert (service.unreserved("mtty"), guest.exists(directory(in_use))) == (22, True)
+    assert service.unreserved("mtty") == 22
+    assert guest.exists(directory(in_use)) is True
     guest.call("close_device", directory(in_use))
     service.shows("mtty", 23)
     assert not guest.exists(directory(in_use))
@@ -190,9 +192,11 @@ def test_an_open_mdev_is_withheld_until_closed_stalls_nothing_and_outlasts_a_res
 )
 def test_a_container_must_see_the_definitions_to_call_a_place_clean(guest, container, clean):
     script = (
-        "from pathlib import Path; from accelsvc.drivers import removal, sysfs;"
+        "from pathlib import Path; from accelsvc.drivers.shared import removal;"
+        "from accelsvc.drivers.kernel import sysfs;"
         f"removal.remove(sysfs.Sysfs(Path('/sys')), 'mtty', '{uuid.uuid4()}')"
     )
     inside = f"{container}; {shlex.join([sys.executable, '-c', script])}"
     status, _, errors = guest.call("shell", f"unshare --pid --fork --mount-proc sh -ec {shlex.quote(inside)}")
-    assert (status == 0, "out of sight" in errors) == (clean, not clean), errors
+    assert (status == 0) == clean, errors
+    assert ("out of sight" in errors) == (not clean), errors

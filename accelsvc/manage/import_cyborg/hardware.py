@@ -9,7 +9,7 @@ from uuid import NAMESPACE_DNS, uuid3
 from accelsvc.db.attributes import TRAIT_KEY
 from accelsvc.db.engine import Row
 from accelsvc.drivers import fake
-from accelsvc.drivers.cards import NVIDIA
+from accelsvc.drivers.nvidia import VENDOR_ID as NVIDIA
 from accelsvc.manage.import_cyborg.report import Report
 from accelsvc.manage.import_cyborg.source import Source, json_object
 from accelsvc.model import names, pci

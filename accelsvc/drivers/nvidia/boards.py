@@ -6,8 +6,7 @@ example configuration of NVIDIA/vgpu-device-manager.
 
 import re
 
-from accelsvc.drivers.mediated import short_name
-from accelsvc.drivers.sysfs import MdevType
+from accelsvc.drivers.kernel.sysfs import MdevType
 
 # Board, gigabytes and series: `L40S-8Q`.
 _NAME = re.compile(r"(?P<board>.+)-(?P<gb>[1-9]\d*)[A-Z]?")
@@ -33,7 +32,7 @@ _EXCEPTIONS = {(141, 8): 16}
 
 def most_vgpus(kind: MdevType) -> int | None:
     """On one GPU that serves only this size. None for a board that is not known here, or a MIG-backed type."""
-    name = _NAME.fullmatch(short_name(kind.name))
+    name = _NAME.fullmatch(kind.short_name)
     if not name or name["board"] not in _MEMORY_GB:
         return None
     whole, size = _MEMORY_GB[name["board"]], int(name["gb"])

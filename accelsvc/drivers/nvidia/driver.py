@@ -1,19 +1,20 @@
-"""NVIDIA cards: whole, or as vGPUs in whichever of the three layouts a card shows."""
+"""The `nvidia` driver: tells a card's layout (mdevs on the card, mdevs on its VFs, or vendor VFIO) from sysfs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from accelsvc.drivers import cards, mediated, passthrough, removal, vendor_vfio, vgpu
 from accelsvc.drivers.base import Candidate, Driver, Host, Misconfigured
-from accelsvc.drivers.pci import check_addresses
-from accelsvc.drivers.sysfs import Function, MdevType, Sysfs
+from accelsvc.drivers.kernel.sysfs import Function, MdevType, Parent, Sysfs
+from accelsvc.drivers.nvidia import mig, vendor_vfio, vfs, vgpu_card, vgpu_types
+from accelsvc.drivers.shared import cards, mdev_types, passthrough, removal
 from accelsvc.model import names
 from accelsvc.model.inventory import Cleanup, Device, Size
 from accelsvc.model.rules import Cost, Rule
 
 
 class NvidiaDriver(Driver):
-    keys = frozenset({"type", "split", "pool", "geometry", "managed", "unmanaged"})
+    keys = frozenset({"type", "split", "pool", "managed", "unmanaged"})
+    own_keys = mig.RULE_KEYS
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -21,7 +22,7 @@ class NvidiaDriver(Driver):
 
     @classmethod
     def check(cls, rule: Rule) -> None:
-        check_addresses(rule)
+        cards.check_addresses(rule)
         if not rule.wants_types:
             passthrough.check(rule)
         if rule.pool and (rule.unmanaged or not rule.managed):
@@ -31,7 +32,7 @@ class NvidiaDriver(Driver):
 
     def discover(self) -> Iterator[Candidate]:
         for found in cards.candidates(self.host.sysfs):
-            is_gpu = found.vendor_id == cards.NVIDIA and found.pci_class.startswith("03")
+            is_gpu = found.vendor_id == vgpu_types.VENDOR_ID and found.pci_class.startswith("03")
             if found.error or (is_gpu and not found.card):
                 yield replace(found, parent=found.address)
 
@@ -45,17 +46,24 @@ class NvidiaDriver(Driver):
         if not rule.wants_types:
             return passthrough.describe(sysfs, card, [card], rule, "PGPU", (card_trait,))
         device = cards.identify(card)
-        naming = mediated.Naming("VGPU", card_trait, lambda kind: _type_traits(card, kind))
-        if found := mediated.parents_of(sysfs, address):
-            return vgpu.Card(device, found, naming).describe(rule)
-        if any(vendor_vfio.is_vgpu(sysfs, vf) for vf in card.vfs):
+        naming = mdev_types.Naming("VGPU", card_trait, lambda kind: _type_traits(card, kind))
+        if found := self._parents(address):
+            return vgpu_card.VgpuCard(device, found, naming).describe(rule)
+        if any(_is_vendor_vfio(sysfs, vf) for vf in card.vfs):
             return self._vendor_vfio.describe(device, rule, naming)
         return cards.not_ready(device, _why_no_types(card))
 
     def types(self, address: str) -> list[Size]:
-        if found := mediated.parents_of(self.host.sysfs, address):
-            return mediated.listed(found)
+        if found := self._parents(address):
+            return mdev_types.listed(found)
         return [Size(kind.id, kind.name) for kind in self._vendor_vfio.creatable(address).values()]
+
+    def type_word(self, size: Size) -> str:
+        return vgpu_types.VgpuType(size.type_id, size.name).short_name or size.type_id
+
+    def suggest_match(self, address: str) -> dict[str, str]:
+        card = self.host.sysfs.function(address)
+        return {"vendor_id": card.vendor_id, "product_id": card.product_id}
 
     def prepare(self, device: Device, held: bool) -> bool:
         return self._vendor_vfio.prepare(device, held)
@@ -63,15 +71,23 @@ class NvidiaDriver(Driver):
     def clean(self, cleanup: Cleanup) -> None:
         sysfs = Sysfs(self.host.sysfs.root)
         if cleanup.handle_type == "MDEV":
-            removal.remove(sysfs, cleanup.place, cleanup.uuid)
-        elif cleanup.type_id and vendor_vfio.is_vgpu(sysfs, cleanup.place):
+            removal.remove(sysfs, cleanup.place, cleanup.uuid, vgpu_card.REMOVAL_GRACE)
+        elif cleanup.type_id and _is_vendor_vfio(sysfs, cleanup.place):
             self._vendor_vfio.clean(sysfs, cleanup.place, cleanup.type_id)
         else:
             passthrough.clean(sysfs, cleanup.place)
 
+    def _parents(self, address: str) -> list[Parent]:
+        return vgpu_types.with_sizes(mdev_types.parents_of(self.host.sysfs, address))
+
+
+def _is_vendor_vfio(sysfs: Sysfs, address: str) -> bool:
+    return sysfs.has(address) and bool(vfs.current_type(sysfs.function(address)))
+
 
 def _type_traits(card: Function, kind: MdevType) -> tuple[str, ...]:
-    """Cyborg takes the name's second word. Where a board's name has spaces that is the same for all types."""
+    """Cyborg's trait has the second word of the type's name. Where a board's name has spaces, all its types
+    share that word, so they get a second trait with the whole name."""
     words = kind.name.split()[1:] or [kind.label]
     spellings = (names.custom("NVIDIA", card.product_id, *part) for part in (words[:1], words))
     return tuple(dict.fromkeys(spellings))

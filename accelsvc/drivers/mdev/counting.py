@@ -3,29 +3,31 @@
 from dataclasses import replace
 from fractions import Fraction
 
-from accelsvc.drivers import cards, mediated
 from accelsvc.drivers.base import Misconfigured
-from accelsvc.drivers.mediated import Naming, Reading
-from accelsvc.drivers.sysfs import MdevType, Parent
+from accelsvc.drivers.kernel.sysfs import MdevType, Parent
+from accelsvc.drivers.shared import cards, mdev_types
+from accelsvc.drivers.shared.mdev_types import Naming, Reading
 from accelsvc.model.inventory import Device, Occupant, Pool, Size
 from accelsvc.model.rules import Cost, PoolRule, Rule
 
 
-class Describer:
+class ParentCounter:
     def __init__(self) -> None:
         # By parent: the split that was last seen to fit, and the mdevs that were there besides.
         self._proven: dict[str, object] = {}
 
     def describe(self, device: Device, parent: Parent, rule: Rule, naming: Naming) -> Device:
-        device = replace(device, places=(mediated.place(parent, shared=True),))
+        """The device with the offers of the rule's type, split or pool, all on the one parent."""
+        device = replace(device, places=(mdev_types.place(parent, shared=True),))
         if rule.pool:
             return _pool(device, parent, rule.pool, naming)
         if rule.split:
             return self._split(device, parent, rule, naming)
-        return _one_type(device, parent, mediated.find_type(parent.types, rule.type), naming)
+        return _one_type(device, parent, mdev_types.find_type(parent.types, rule.type), naming)
 
     def _split(self, device: Device, parent: Parent, rule: Rule, naming: Naming) -> Device:
-        counts = {k: rule.split[word] for k, word in mediated.find_types(parent.types, rule.split).items()}
+        """An offer for each type, withheld unless sysfs has shown room for all of them at once."""
+        counts = {k: rule.split[word] for k, word in mdev_types.find_types(parent.types, rule.split).items()}
         reading = Reading.of([parent], counts)
         to_come = {kind.id: count for kind, count in counts.items()}
         besides = []
@@ -34,8 +36,9 @@ class Describer:
                 to_come[mdev.type_id] -= 1
             else:
                 besides.append(mdev)
-        # Each mdev takes at most 1/available of what is left. That rounds against us on a fuller parent,
-        # so a proof stands until something from outside the split arrives.
+        # An mdev takes at most 1/available_instances of what is left, so the split fits if those shares add up
+        # to at most 1. As the parent fills, rounding can hide that. So once the split has been seen to fit,
+        # it is believed until an mdev from outside the split comes or goes.
         needs = [(to_come[kind.id], reading.room(kind)) for kind in counts if to_come[kind.id]]
         case = counts, [mdev for mdev in besides if mdev.type_id]
         if all(room for _, room in needs) and sum(Fraction(need, room) for need, room in needs) <= 1:
@@ -70,7 +73,8 @@ def _one_type(device: Device, parent: Parent, kind: MdevType, naming: Naming) ->
 
 
 def _pool(device: Device, parent: Parent, pool: PoolRule, naming: Naming) -> Device:
-    costs = {k: pool.types[word] for k, word in mediated.find_types(parent.types, pool.types).items()}
+    """One offer with the rule's costs, withheld if it promises more than `available_instances` shows."""
+    costs = {k: pool.types[word] for k, word in mdev_types.find_types(parent.types, pool.types).items()}
     if not pool.memory_mb or not all(cost.memory_mb for cost in costs.values()):
         raise Misconfigured("pool: sysfs gives no sizes here, so the pool and each type need a memory_mb")
     whole = Cost(pool.memory_mb, pool.millicores)
@@ -85,7 +89,8 @@ def _pool(device: Device, parent: Parent, pool: PoolRule, naming: Naming) -> Dev
         max(0, whole.millicores - sum(cost.millicores for cost in charges.values())),
     )
     if unpriced := [mdev for mdev in reading.mdevs if mdev.type_id not in by_id]:
-        # Together they have taken all that the pool's own types do not prove to be left.
+        # The rule gives no cost for these mdevs. Between them they are charged with all of the pool that
+        # the available_instances of its own types no longer show as free.
         proven = Cost(
             min(left.memory_mb, max(reading.room(kind) * cost.memory_mb for kind, cost in costs.items())),
             min(left.millicores, max(reading.room(kind) * cost.millicores for kind, cost in costs.items())),

@@ -1,53 +1,43 @@
 """NVIDIA vGPUs without mdevs: a VF is given a type, and the guest gets the VF.
 
-Sysfs shows neither who set a VF's type nor, once a card is full, what the type is called. So the VFs
-that we set are recorded on disk. The same ones get the same type again after a reboot.
+A VF is "ours" if the record has it, and "foreign" if something else gave it a type. A foreign VF is left alone.
 """
 
-import functools
-import os
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-import msgspec
-
-from accelsvc.drivers import boards, cards, mediated, mig
-from accelsvc.drivers.base import OPEN, UNPREPARED, Host, Misconfigured, NotClean
-from accelsvc.drivers.sysfs import Function, MdevType, Sysfs
+from accelsvc.drivers.base import OPEN, UNPREPARED, Host, Misconfigured
+from accelsvc.drivers.kernel.sysfs import Function, MdevType, Sysfs
+from accelsvc.drivers.nvidia import boards, mig, vfs
+from accelsvc.drivers.nvidia.vfs import NO_TYPE
+from accelsvc.drivers.nvidia.vgpu_types import VgpuType
+from accelsvc.drivers.shared import cards, mdev_types
 from accelsvc.model import pci
 from accelsvc.model.inventory import BlockedCode, Device, Occupant, Offer, Place
 from accelsvc.model.rules import Rule
-
-_NONE = "nvidia-0"
-
-
-def is_vgpu(sysfs: Sysfs, address: str) -> bool:
-    return sysfs.has(address) and bool(_current(sysfs.function(address)))
 
 
 class Cards:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._record = host.state_dir / "vendor-vfio.json"
-        self._recording = threading.Lock()  # the cards share the record, and are prepared side by side
+        self._record = vfs.Record(host.state_dir)
 
     def creatable(self, address: str) -> dict[str, MdevType]:
-        return {kind.id: kind for vf in self._vfs(address) for kind in _creatable(vf)}
+        return {kind.id: kind for vf in self._vfs(address) for kind in vfs.creatable_types(vf)}
 
-    def describe(self, device: Device, rule: Rule, naming: mediated.Naming) -> Device:
+    def describe(self, device: Device, rule: Rule, naming: mdev_types.Naming) -> Device:
         """An offer for each type of the rule. Its places are the VFs that have the type, or are to get it."""
         if rule.pool:
             raise Misconfigured("pool: under vendor VFIO a VF gets its type before its guest; use type or split")
-        vfs, record = self._vfs(device.address), self._ours()
-        card = _Reading(vfs, record)
+        functions, record = self._vfs(device.address), self._record.read()
+        card = _Reading(functions, record)
         device = replace(device, occupants=tuple(Occupant(vf, None, its) for vf, its in card.foreign.items()))
         known = {}
         for word in rule.split or [rule.type]:
             if not (kind := self._find_type(device, word, record)):
                 return _hidden(device, card, word)
             known[kind.id] = kind
-        counts = _counts(known, rule, len(vfs))
+        counts = _counts(known, rule, len(functions))
 
         offers, notes, occupants = [], [], {occupant.place: occupant for occupant in device.occupants}
         places = {address: _place(address) for address in card.foreign}
@@ -61,7 +51,7 @@ class Cards:
             taken = sum(occupant.offer == offer.key for occupant in occupants.values())
             mine = [address for address, its in card.ours.items() if its.id == kind.id]
             wanted = max(0, count - taken - len(mine))
-            added = [vf.address for vf in vfs if vf.address not in places and _can_create(vf, kind)][:wanted]
+            added = [vf.address for vf in functions if vf.address not in places and vfs.can_create(vf, kind)][:wanted]
             places |= {vf: _place(vf, card.state(vf), offer.key or None) for vf in (*mine, *added)}
             if wanted and not (mine or added):
                 offer = replace(offer, blocked=_why_not_creatable(card, kind))
@@ -78,55 +68,59 @@ class Cards:
 
     def prepare(self, device: Device, held: bool) -> bool:
         """Give each waiting VF its type. Those of an earlier type are freed first, once no guest holds the card."""
-        sysfs, ours = Sysfs(self._host.sysfs.root), self._ours()
+        sysfs, ours = Sysfs(self._host.sysfs.root), self._record.read()
         waiting = {p.key: _type_of(device, p) for p in device.places if p.blocked_code is BlockedCode.UNPREPARED}
         if held and not device.occupants and not any(place.key in ours for place in device.places):
             return False  # its guest has none of the VFs, so it has the whole card
         stale = [vf for vf, kind in waiting.items() if vf in ours and (not kind or ours[vf].id != kind.id)]
         if stale and not held:
             for address in stale:
-                _set_type(sysfs, sysfs.function(address), _NONE)
-                self._remember(address, None)
+                vfs.set_type(sysfs, sysfs.function(address), NO_TYPE)
+                self._record.write(address, None)
             return True
         changed, lost = False, []
         for address, wanted in waiting.items():
             # Guests of an earlier type get it back after a reboot, and no other type joins them.
             vf, kind = sysfs.function(address), ours.get(address, None if stale else wanted)
-            if kind is None or _current(vf) != _NONE:
+            if kind is None or vfs.current_type(vf) != NO_TYPE:
                 continue
-            if _can_create(vf, kind):
-                self._remember(address, kind)
-                _set_type(sysfs, vf, kind.id)
+            if vfs.can_create(vf, kind):
+                self._record.write(address, kind)
+                vfs.set_type(sysfs, vf, kind.id)
                 changed = True
             elif address in ours and held:
                 lost.append(f"{address} can no longer create {kind.label}")
             elif address in ours:
-                self._remember(address, None)
+                self._record.write(address, None)
                 changed = True
         if lost:
             raise OSError(lost[0])
         return changed
 
     def clean(self, sysfs: Sysfs, address: str, type_id: str) -> None:
-        """Destroying the vGPU wipes the last guest's memory. One of another type than the guest's is not ours."""
+        """Destroy the vGPU, which wipes its memory, and create it anew. `type_id` is the type that the guest had:
+        a VF with any other was set by something else since, and is left alone."""
         vf = sysfs.function(address)
-        if _current(vf) not in (_NONE, type_id):
+        if vfs.current_type(vf) not in (NO_TYPE, type_id):
             return
-        _set_type(sysfs, vf, _NONE)
-        if its := self._ours().get(address):
-            _set_type(sysfs, vf, its.id)
+        vfs.set_type(sysfs, vf, NO_TYPE)
+        if its := self._record.read().get(address):
+            vfs.set_type(sysfs, vf, its.id)
 
     def _find_type(self, device: Device, wanted: str, ours: dict[str, MdevType]) -> MdevType | None:
-        """None if the card's vGPUs may be hiding it. Another card of the model may still show it."""
+        """Look a type up on this card, then on others of its model, since a card in use lists only what still fits.
+
+        None if it was not found but may be hidden in that way. An empty card that lacks it raises `Misconfigured`.
+        """
         known: dict[str, MdevType] = {}
         for address in self._cards_like(device):
-            vfs = self._vfs(address)
-            known |= {ours[vf.address].id: ours[vf.address] for vf in vfs if vf.address in ours}
+            functions = self._vfs(address)
+            known |= {ours[vf.address].id: ours[vf.address] for vf in functions if vf.address in ours}
             known |= self.creatable(address)
             try:
-                return mediated.find_type(known, wanted)
+                return mdev_types.find_type(known, wanted)
             except Misconfigured:
-                if address == device.address and all(_current(vf) == _NONE for vf in vfs):
+                if address == device.address and all(vfs.current_type(vf) == NO_TYPE for vf in functions):
                     raise
         return None
 
@@ -138,64 +132,45 @@ class Cards:
 
     def _vfs(self, address: str) -> list[Function]:
         sysfs = self._host.sysfs
-        return [vf for vf in map(sysfs.function, sysfs.function(address).vfs) if _current(vf)]
-
-    def _ours(self) -> dict[str, MdevType]:
-        try:
-            return msgspec.json.decode(self._record.read_bytes(), type=dict[str, MdevType])
-        except FileNotFoundError:
-            return {}
-        except msgspec.DecodeError as error:
-            raise OSError(f"{self._record} is damaged: {error}") from None
-
-    def _remember(self, address: str, kind: MdevType | None) -> None:
-        """Record that we give this VF a type, or with None that it is no longer ours."""
-        with self._recording:
-            ours = {vf: its for vf, its in (self._ours() | {address: kind}).items() if its}
-            self._record.parent.mkdir(parents=True, exist_ok=True)
-            with (fresh := self._record.with_suffix(".new")).open("wb") as file:
-                file.write(msgspec.json.encode(ours))
-                file.flush()
-                os.fsync(file.fileno())
-            fresh.replace(self._record)
+        return [vf for vf in map(sysfs.function, sysfs.function(address).vfs) if vfs.current_type(vf)]
 
 
 class _Reading:
     """Whose the VFs of one card are, at one moment."""
 
-    def __init__(self, vfs: Iterable[Function], record: Mapping[str, MdevType]) -> None:
-        self._vfs = {vf.address: vf for vf in vfs}
-        self._current = {address: _current(vf) for address, vf in self._vfs.items()}
+    def __init__(self, functions: Iterable[Function], record: Mapping[str, MdevType]) -> None:
+        self._vfs = {vf.address: vf for vf in functions}
+        self._current = {address: vfs.current_type(vf) for address, vf in self._vfs.items()}
         self.ours = {
-            vf: record[vf] for vf, its in self._current.items() if vf in record and its in (_NONE, record[vf].id)
+            vf: record[vf] for vf, its in self._current.items() if vf in record and its in (NO_TYPE, record[vf].id)
         }
-        self.foreign = {vf: its for vf, its in self._current.items() if vf not in self.ours and its != _NONE}
+        self.foreign = {vf: its for vf, its in self._current.items() if vf not in self.ours and its != NO_TYPE}
 
     def state(self, address: str) -> BlockedCode | None:
-        if self._current[address] == _NONE:
+        if self._current[address] == NO_TYPE:
             return BlockedCode.UNPREPARED
         return BlockedCode.OPEN if self._vfs[address].is_open else None
 
 
-def _counts(types: Mapping[str, MdevType], rule: Rule, vfs: int) -> dict[MdevType, int]:
+def _counts(types: Mapping[str, MdevType], rule: Rule, vf_count: int) -> dict[MdevType, int]:
     """How many VFs get each type of the rule. Raises `Misconfigured` if the card cannot hold them."""
     if rule.split:
-        counts = {kind: rule.split[word] for kind, word in mediated.find_types(types, rule.split).items()}
-        mig.check(counts, rule.geometry)
+        counts = {kind: rule.split[word] for kind, word in mdev_types.find_types(types, rule.split).items()}
+        mig.check(counts, mig.declared(rule))
     else:
         (kind,) = types.values()
-        most = mig.most_instances(kind, rule.geometry) or boards.most_vgpus(kind)
+        most = mig.most_instances(kind, mig.declared(rule)) or boards.most_vgpus(kind)
         if most and rule.count and rule.count > most:
             raise Misconfigured(f"count is {rule.count}, but the board holds at most {most} of {kind.label}")
-        if not (count := rule.count or min(most or 0, vfs)):
+        if not (count := rule.count or min(most or 0, vf_count)):
             raise Misconfigured(f"sysfs does not say how many of {kind.label} this board holds; give a count")
         counts = {kind: count}
-    if sum(counts.values()) > vfs:
-        raise Misconfigured(f"{sum(counts.values())} vGPUs need as many VFs, but the card has {vfs} VFs")
+    if sum(counts.values()) > vf_count:
+        raise Misconfigured(f"{sum(counts.values())} vGPUs need as many VFs, but the card has {vf_count} VFs")
     return counts
 
 
-def _offer(naming: mediated.Naming, kind: MdevType, count: int, rule: Rule) -> Offer:
+def _offer(naming: mdev_types.Naming, kind: MdevType, count: int, rule: Rule) -> Offer:
     # Rebinding a VF to vfio-pci would destroy its vGPU.
     offer = naming.offer(kind, count, kind.id if rule.split else "")
     return replace(offer, handle_type="PCI", managed=False, nova_attaches_unmanaged=rule.unmanaged)
@@ -209,7 +184,7 @@ def _place(address: str, code: BlockedCode | None = None, offer: str | None = No
 def _type_of(device: Device, place: Place) -> MdevType | None:
     """The type that the rule wants on a VF."""
     offer = device.offer(place.offer or "")
-    return MdevType(offer.sizes[0].type_id, offer.sizes[0].name) if offer else None
+    return VgpuType(offer.sizes[0].type_id, offer.sizes[0].name) if offer else None
 
 
 def _hidden(device: Device, card: _Reading, wanted: str) -> Device:
@@ -226,45 +201,6 @@ def _why_not_creatable(card: _Reading, kind: MdevType) -> str:
     return _in_the_way(card.foreign, kind.label) if card.foreign else f"no VF can create {kind.label}"
 
 
-def _can_create(vf: Function, kind: MdevType) -> bool:
-    return any(its.id == kind.id for its in _creatable(vf))
-
-
-def _current(vf: Function) -> str:
-    """Empty for a VF that is not in this framework."""
-    number = vf.attribute("nvidia/current_vgpu_type")
-    return number and f"nvidia-{number}"
-
-
-def _creatable(vf: Function) -> tuple[MdevType, ...]:
-    return _rows(vf.attribute("nvidia/creatable_vgpu_types"))
-
-
-@functools.lru_cache(maxsize=64)  # all free VFs of a card show the same table
-def _rows(table: str) -> tuple[MdevType, ...]:
-    cells = (line.partition(":") for line in table.splitlines())
-    return tuple(MdevType(f"nvidia-{n.strip()}", name.strip()) for n, _, name in cells if n.strip().isdigit())
-
-
 def _in_the_way(foreign: dict[str, str], wanted: str) -> str:
     address, type_id = next(iter(foreign.items()))
     return f"no VF lists {wanted} while {address} has a vGPU of type {type_id} that is not ours"
-
-
-def _set_type(sysfs: Sysfs, vf: Function, type_id: str) -> None:
-    if _current(vf) == type_id:
-        return
-    number = int(type_id.removeprefix("nvidia-"))
-    if sysfs.is_live:
-        from accelsvc.drivers import privileged  # slow to import, and most hosts never need it
-
-        if privileged.run(privileged.is_group_open, vf.group):
-            raise NotClean(OPEN)
-        privileged.run(privileged.set_vgpu_type, vf.address, number)
-    elif vf.is_open:
-        raise NotClean(OPEN)
-    else:
-        with open(f"{vf.path}/nvidia/current_vgpu_type", "w") as file:
-            file.write(f"{number}\n")
-    if _current(vf) != type_id:
-        raise NotClean(f"{vf.address} did not take the vGPU type {number}")

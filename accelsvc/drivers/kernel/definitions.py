@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from accelsvc.drivers.sysfs import listing
+from accelsvc.drivers.kernel.sysfs import listing
 
 DIRECTORY = PurePosixPath("/etc/mdevctl.d")
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
@@ -15,9 +15,9 @@ def exists(uuid: str) -> bool:
 
 
 def are_visible(proc: Path = Path("/proc")) -> bool:
-    """A container's own /etc/mdevctl.d is empty, and proves nothing.
+    """Whether this process sees the same /etc/mdevctl.d as libvirt. A container may have an empty one of its own.
 
-    Ours counts if it is that of the machine's first process, or was mounted in from elsewhere on purpose.
+    It is taken to be the same if it is that of the machine's first process, or was mounted in on purpose.
     """
     ours = _mount_of_directory(proc / "self")
     if ours.point != PurePosixPath("/") and ours.root != PurePosixPath("/"):

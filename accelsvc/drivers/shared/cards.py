@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from accelsvc.drivers.base import Candidate
-from accelsvc.drivers.sysfs import Function, Sysfs
+from accelsvc.drivers.base import Candidate, Misconfigured
+from accelsvc.drivers.kernel.sysfs import Function, Sysfs
+from accelsvc.model import pci
 from accelsvc.model.inventory import Device, Health
+from accelsvc.model.rules import Rule
 
-NVIDIA = "10de"
 ID_DATABASES = (Path("/usr/share/hwdata/pci.ids"), Path("/usr/share/misc/pci.ids"))
 _TYPES = {"03": "GPU", "02": "NIC", "0108": "SSD"}
 
@@ -36,7 +37,14 @@ def candidates(sysfs: Sysfs) -> Iterator[Candidate]:
         )
 
 
+def check_addresses(rule: Rule) -> None:
+    for name in (*rule.match.address, *rule.match.parent):
+        if ":" not in name and not pci.is_glob(name):
+            raise Misconfigured(f"match: {name!r} is not a PCI address such as 0000:3b:00.0")
+
+
 def identify(card: Function) -> Device:
+    """The card as a device without offers, withheld if no guest could use it whatever the rule."""
     device = Device(
         driver="",
         address=card.address,
@@ -55,7 +63,7 @@ def identify(card: Function) -> Device:
 
 
 def withheld(device: Device, reason: str | None, health: Health = Health.BLOCKED) -> Device:
-    """The first reason found stands."""
+    """The device with this health and reason, unless it is withheld already."""
     if reason is None or device.health is not Health.OK:
         return device
     return replace(device, health=health, reason=reason)

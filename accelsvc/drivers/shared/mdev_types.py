@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from accelsvc.drivers.base import Misconfigured
-from accelsvc.drivers.sysfs import Mdev, MdevType, Parent, Sysfs
+from accelsvc.drivers.kernel.sysfs import Mdev, MdevType, Parent, Sysfs
 from accelsvc.model import names, pci
 from accelsvc.model.inventory import Offer, Place, Pool, Size
 from accelsvc.model.rules import nearest
@@ -51,6 +51,7 @@ class Reading:
 
     @classmethod
     def of(cls, parents: list[Parent], kinds: Iterable[MdevType]) -> "Reading":
+        """Reads until the mdevs are the same before and after the counts."""
         type_ids = [kind.id for kind in kinds]
         mdevs = [mdev for parent in parents for mdev in parent.mdevs()]
         for _ in range(5):
@@ -73,21 +74,16 @@ def parents_of(sysfs: Sysfs, address: str) -> list[Parent]:
     return vfs if any(vf.types for vf in vfs) else []
 
 
-def short_name(name: str) -> str:
-    """`T4-2Q` for `GRID T4-2Q`."""
-    return name.removeprefix("GRID ").removeprefix("NVIDIA ")
-
-
 def find_type(types: Mapping[str, MdevType], wanted: str) -> MdevType:
     """By id or by name, in any case."""
     folded = wanted.lower()
-    found = [kind for kind in types.values() if kind.id.lower() in (folded, f"nvidia-{folded}")] or [
-        kind for kind in types.values() if folded in (kind.name.lower(), short_name(kind.name).lower())
+    found = [kind for kind in types.values() if folded in (kind.id.lower(), kind.short_id.lower())] or [
+        kind for kind in types.values() if folded in (kind.name.lower(), kind.short_name.lower())
     ]
     if len(found) > 1:
         raise Misconfigured(f"type {wanted!r} could be {' or '.join(kind.id for kind in found)}; give the id")
     if not found:
-        known = [name for kind in types.values() for name in (short_name(kind.name), kind.id) if name]
+        known = [name for kind in types.values() for name in (kind.short_name, kind.id) if name]
         raise Misconfigured(f"it has no type {wanted!r}; {nearest(wanted, known)}")
     return found[0]
 

@@ -1,11 +1,13 @@
-"""Any mdev parent, on PCI or not."""
+"""The `mdev` driver: finds mdev parents, and picks the way to count each."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from accelsvc.drivers import cards, mediated, parents, removal, vgpu
 from accelsvc.drivers.base import Candidate, Driver, Host, Misconfigured
-from accelsvc.drivers.sysfs import Parent, Sysfs
+from accelsvc.drivers.kernel.sysfs import Parent, Sysfs
+from accelsvc.drivers.mdev import counting
+from accelsvc.drivers.nvidia import vgpu_card, vgpu_types
+from accelsvc.drivers.shared import cards, mdev_card, mdev_types, removal
 from accelsvc.model import names, pci
 from accelsvc.model.inventory import Cleanup, Device, Size
 from accelsvc.model.rules import Match, Rule
@@ -13,10 +15,11 @@ from accelsvc.model.rules import Match, Rule
 
 class MdevDriver(Driver):
     keys = frozenset({"type", "split", "pool"})
+    specificity = 1
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._plain_parents = parents.Describer()
+        self._plain_parents = counting.ParentCounter()
 
     @classmethod
     def check(cls, rule: Rule) -> None:
@@ -30,7 +33,7 @@ class MdevDriver(Driver):
         functions = list(cards.candidates(self.host.sysfs))
         serving = {function.device_address for function in functions if function.address in registered}
         for function in functions:
-            # Any other function may be a parent whose driver is not up yet.
+            # A function without mdev types may only be waiting for its driver, so a rule can still name it.
             serves = function.device_address in serving
             yield replace(function, parent=function.address, only_by_name=not serves, accelerator=serves)
         for name in sorted(registered):
@@ -44,17 +47,18 @@ class MdevDriver(Driver):
 
     def describe(self, address: str, selected: Sequence[Candidate], rule: Rule) -> Device:
         device = self.identify(address)
-        if not (found := mediated.parents_of(self.host.sysfs, address)):
+        if not (found := self._parents(address)):
             return cards.not_ready(device, "it shows no mdev types; its driver may not be loaded yet")
         card_trait = (
             names.custom("PCI", device.vendor_id, device.product_id)
             if device.vendor_id
             else names.custom("MDEV", address)
         )
-        naming = mediated.Naming("CUSTOM_MDEV", card_trait, lambda kind: (names.custom("MDEV", kind.id),))
+        naming = mdev_types.Naming("CUSTOM_MDEV", card_trait, lambda kind: (names.custom("MDEV", kind.id),))
         if found[0].name == address and not _states_limits(found[0]):
             return self._plain_parents.describe(device, found[0], rule, naming)
-        device = vgpu.Card(device, found, naming).describe(rule)
+        card = vgpu_card.VgpuCard if device.vendor_id == vgpu_types.VENDOR_ID else mdev_card.Card
+        device = card(device, found, naming).describe(rule)
         # Every VF counts against the card, but the rule may have picked only some of them.
         chosen = {candidate.address for candidate in selected}
         if address in chosen:
@@ -62,10 +66,20 @@ class MdevDriver(Driver):
         return replace(device, places=tuple(place for place in device.places if place.key in chosen))
 
     def types(self, address: str) -> list[Size]:
-        return mediated.listed(mediated.parents_of(self.host.sysfs, address))
+        return mdev_types.listed(self._parents(address))
 
     def clean(self, cleanup: Cleanup) -> None:
-        removal.remove(Sysfs(self.host.sysfs.root), cleanup.place, cleanup.uuid)
+        sysfs = Sysfs(self.host.sysfs.root)
+        grace = vgpu_card.REMOVAL_GRACE if _is_nvidia(sysfs, cleanup.place) else 0
+        removal.remove(sysfs, cleanup.place, cleanup.uuid, grace)
+
+    def _parents(self, address: str) -> list[Parent]:
+        found = mdev_types.parents_of(self.host.sysfs, address)
+        return vgpu_types.with_sizes(found) if _is_nvidia(self.host.sysfs, address) else found
+
+
+def _is_nvidia(sysfs: Sysfs, name: str) -> bool:
+    return pci.is_address(name) and sysfs.has(name) and sysfs.function(name).vendor_id == vgpu_types.VENDOR_ID
 
 
 def _states_limits(parent: Parent) -> bool:

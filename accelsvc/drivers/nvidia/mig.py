@@ -2,14 +2,47 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
 
 from accelsvc.drivers.base import Misconfigured
-from accelsvc.drivers.mediated import short_name
-from accelsvc.drivers.sysfs import MdevType
-from accelsvc.model.rules import MigProfile
+from accelsvc.drivers.kernel.sysfs import MdevType
+from accelsvc.drivers.schema import Key, Number, OneOrMany, Record, Table, Text
+from accelsvc.model.rules import Rule
 
 # Board, compute slices, gigabytes, series and media extension: `A100-1-5CME`.
-_NAME = re.compile(r"(.+)-(\d)-(\d+)[A-Z]?(ME)?")
+_NAME = re.compile(r"(?P<board>.+)-(?P<slices>\d)-(?P<gb>\d+)[A-Z]?(?P<media>ME)?")
+_MOST_SLOTS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class MigProfile:
+    """Where on a card a GPU instance may sit: it takes `width` slots from one of `starts`."""
+
+    starts: tuple[int, ...]
+    width: int
+
+
+def _read_profile_name(text: str) -> str:
+    if not re.fullmatch(r"\dg\.\d+gb", text.lower()):
+        raise ValueError(f"{text!r} is not a MIG profile such as 1g.18gb")
+    return text.lower()
+
+
+_PROFILE = Record(
+    {
+        "starts": Key(OneOrMany(Number(0, _MOST_SLOTS - 1)), "The slots at which an instance may start."),
+        "width": Key(Number(1, _MOST_SLOTS), "The slots that it takes."),
+    },
+    MigProfile,
+    required=("starts", "width"),
+)
+RULE_KEYS = {"geometry": Key(Table(Text(_read_profile_name), _PROFILE), "MIG profiles that are not built in.")}
+
+
+def declared(rule: Rule) -> Mapping[str, MigProfile]:
+    """The rule's `geometry`, which adds to the built-in profiles and overrides them."""
+    return cast(Mapping[str, MigProfile], rule.settings.get("geometry", {}))
 
 
 def _eight_slots(eighth: int, quarter: int, half: int, whole: int) -> dict[str, MigProfile]:
@@ -46,27 +79,27 @@ GEOMETRIES = {
 
 def most_instances(kind: MdevType, extension: Mapping[str, MigProfile]) -> int | None:
     """On a card that has only this type. None if the type is not backed by MIG, or its profile is unknown."""
-    name = _NAME.fullmatch(short_name(kind.name))
+    name = _NAME.fullmatch(kind.short_name)
     if not name or not (profile := _profile(name, extension)):
         return None
     count = first_free = 0
     for start in sorted(profile.starts):
         if start >= first_free:
             count, first_free = count + 1, start + profile.width
-    return 1 if name[4] else count
+    return 1 if name["media"] else count
 
 
 def is_backed(kind: MdevType) -> bool:
-    return _NAME.fullmatch(short_name(kind.name)) is not None
+    return _NAME.fullmatch(kind.short_name) is not None
 
 
 def conflict(
     counts: Mapping[MdevType, int], existing: Mapping[MdevType, int], extension: Mapping[str, MigProfile]
 ) -> str | None:
-    """Each existing vGPU proves an instance, also one that the rule does not declare."""
+    """Why the declared instances cannot all exist, given that each existing vGPU has one, declared or not."""
     proven = dict(counts)
     for kind, count in existing.items():
-        name = _NAME.fullmatch(short_name(kind.name))
+        name = _NAME.fullmatch(kind.short_name)
         if name and _profile(name, extension):
             proven[kind] = max(count, counts.get(kind, 0))
     try:
@@ -77,32 +110,34 @@ def conflict(
 
 
 def check(counts: Mapping[MdevType, int], extension: Mapping[str, MigProfile]) -> None:
+    """Raise `Misconfigured` unless the card has slots for all these instances at once."""
     layouts = {0}  # each a bit mask of taken slots
     with_media = 0
     for kind, count in counts.items():
-        if not (name := _NAME.fullmatch(short_name(kind.name))):
+        if not (name := _NAME.fullmatch(kind.short_name)):
             raise Misconfigured(
                 f"split: {kind.label} is not backed by MIG, and a card without MIG serves "
                 "one size at a time; use type or pool"
             )
         if not (profile := _profile(name, extension)):
-            raise Misconfigured(f"the MIG profile {_profile_name(name)} of {name[1]} is unknown; add it under geometry")
+            unknown = f"{_profile_name(name)} of {name['board']}"
+            raise Misconfigured(f"the MIG profile {unknown} is unknown; add it under geometry")
         if 0 < kind.max_instance < count:
             raise Misconfigured(f"the card takes at most {kind.max_instance} of {kind.label}, not {count}")
-        with_media += count if name[4] else 0
+        with_media += count if name["media"] else 0
         spots = [((1 << profile.width) - 1) << start for start in profile.starts]
         for _ in range(count):
             layouts = {taken | spot for taken in layouts for spot in spots if not taken & spot}
     if with_media > 1:
         raise Misconfigured("only one MIG instance of a card can have the media extension")
     if not layouts:
-        wanted = " + ".join(f"{count} x {short_name(kind.name)}" for kind, count in counts.items())
+        wanted = " + ".join(f"{count} x {kind.short_name}" for kind, count in counts.items())
         raise Misconfigured(f"{wanted} do not fit in the card's MIG slots")
 
 
 def _profile_name(name: re.Match[str]) -> str:
-    return f"{name[2]}g.{name[3]}gb"
+    return f"{name['slices']}g.{name['gb']}gb"
 
 
 def _profile(name: re.Match[str], extension: Mapping[str, MigProfile]) -> MigProfile | None:
-    return {**GEOMETRIES.get(name[1], {}), **extension}.get(_profile_name(name))
+    return {**GEOMETRIES.get(name["board"], {}), **extension}.get(_profile_name(name))

@@ -107,7 +107,7 @@ class Function:
 
     @property
     def is_off_the_bus(self) -> bool:
-        """Unlike the id files, `config` asks the card. A VF always answers all ones."""
+        """Reading `config` asks the card itself, and a lost card answers all ones. So does every VF, though."""
         try:
             return not self.physfn and read_bytes(f"{self.path}/config", 2) == b"\xff\xff"
         except _ABSENT:
@@ -118,12 +118,22 @@ class Function:
 class MdevType:
     id: str
     name: str = ""
-    memory_mb: int = 0  # these two are in NVIDIA's descriptions, and are per physical GPU
-    max_instance: int = 0
+    # The kernel has no files for these two. They are 0 unless a vendor's driver knows where to find them.
+    memory_mb: int = 0
+    max_instance: int = 0  # on the whole card, also if the parent is a VF
 
     @property
     def label(self) -> str:
         return self.name or self.id
+
+    @property
+    def short_id(self) -> str:
+        """A vendor's types may have shorter forms of their ids and names, which a rule may also use."""
+        return self.id
+
+    @property
+    def short_name(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +141,8 @@ class Mdev:
     uuid: str
     parent: str
     type_id: str  # empty while the kernel creates or removes it
-    # Whether `available_instances` certainly allows for it, as it does while an open one cannot be removed.
+    # Whether `available_instances` has certainly been lowered for it. That is so once it is fully created,
+    # and for as long as a guest keeps it from being removed.
     counted: bool
 
 
@@ -148,13 +159,13 @@ class Parent:
 
     @cached_property
     def types(self) -> dict[str, MdevType]:
-        return {type_id: self._type(type_id) for type_id in listing(self._types)}
+        return {type_id: self.read_type(type_id) for type_id in listing(self._types)}
 
     def available(self, type_id: str) -> int:
-        return max(0, int(optional(f"{self._types}/{type_id}/available_instances") or 0))
+        return max(0, int(self.type_attribute(type_id, "available_instances") or 0))
 
     def mdevs(self) -> list[Mdev]:
-        """From the parent's own directory: one whose removal blocks has already left every other list."""
+        """Read from the parent's own directory, the only list that still has an mdev whose removal is blocked."""
         found = []
         for uuid in listing(self.path):
             if len(uuid) == 36 and UUID.fullmatch(uuid):
@@ -163,16 +174,15 @@ class Parent:
                 found.append(Mdev(uuid, self.name, type_id, counted))
         return found
 
-    def _type(self, type_id: str) -> MdevType:
-        description = optional(f"{self._types}/{type_id}/description")
-        memory = re.search(r"\bframebuffer=(\d+)M", description)
-        most = re.search(r"\bmax_instance=(\d+)", description)
-        name = optional(f"{self._types}/{type_id}/name")
-        return MdevType(type_id, name, int(memory[1]) if memory else 0, int(most[1]) if most else 0)
+    def type_attribute(self, type_id: str, name: str) -> str:
+        return optional(f"{self._types}/{type_id}/{name}")
+
+    def read_type(self, type_id: str) -> MdevType:
+        return MdevType(type_id, self.type_attribute(type_id, "name"))
 
 
 class Sysfs:
-    """One look at a sysfs tree."""
+    """A sysfs tree. It caches the functions that it has read, so make a new one to see changes."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -181,7 +191,7 @@ class Sysfs:
         self._functions: dict[str, Function] = {}
 
     def require(self) -> None:
-        """A tree that is not there must not pass for a host without devices."""
+        """Raise `OSError` if the tree is absent, so that this is not taken for a host without devices."""
         os.listdir(self.root)
 
     def addresses(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""A device that needs no hardware, as Cyborg's tempest plugin expects it. Nova attaches nothing for it."""
+"""The `fake` driver: one device, whose places have made-up PCI addresses."""
 
 from collections.abc import Sequence
 from dataclasses import replace

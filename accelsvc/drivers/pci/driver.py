@@ -1,12 +1,13 @@
-"""Any PCI function, or the VFs of one."""
+"""The `pci` driver: passes through a function, or its VFs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from accelsvc.drivers import cards, passthrough
 from accelsvc.drivers.base import Candidate, Driver, Misconfigured
-from accelsvc.drivers.sysfs import Function, Sysfs
-from accelsvc.model import names, pci
+from accelsvc.drivers.kernel.sysfs import Function, Sysfs
+from accelsvc.drivers.nvidia import vfs as nvidia_vfs
+from accelsvc.drivers.shared import cards, passthrough
+from accelsvc.model import names
 from accelsvc.model.inventory import Cleanup, Device
 from accelsvc.model.rules import Match, Rule
 
@@ -23,12 +24,13 @@ _VENDORS = {
 
 class PciDriver(Driver):
     keys = frozenset({"physical_network", "managed", "unmanaged"})
+    specificity = 0
 
     @classmethod
     def check(cls, rule: Rule) -> None:
         if rule.match == Match():
             raise Misconfigured("the pci driver needs a match")
-        check_addresses(rule)
+        cards.check_addresses(rule)
         passthrough.check(rule)
 
     def discover(self) -> Iterator[Candidate]:
@@ -52,7 +54,16 @@ class PciDriver(Driver):
         if not functions and address not in chosen:
             return cards.not_ready(cards.identify(card), "its VFs are not enabled")
         functions = functions or [card]
-        return passthrough.describe(sysfs, card, functions, rule, "CUSTOM_PCI", _traits(functions[0]))
+        return passthrough.describe(
+            sysfs, card, functions, rule, "CUSTOM_PCI", _traits(functions[0]), nvidia_vfs.is_vgpu
+        )
+
+    def suggest_match(self, address: str) -> dict[str, str]:
+        """A card is never offered beside its VFs, whose product id may differ from its own."""
+        sysfs = self.host.sysfs
+        card = sysfs.function(address)
+        offered = sysfs.function(card.vfs[0]) if card.vfs else card
+        return {"vendor_id": offered.vendor_id, "product_id": offered.product_id}
 
     def clean(self, cleanup: Cleanup) -> None:
         passthrough.clean(Sysfs(self.host.sysfs.root), cleanup.place)
@@ -62,17 +73,11 @@ class PciDriver(Driver):
         card = sysfs.function(candidate.address)
         yield replace(candidate, only_by_name=card.is_bridge or bool(passthrough.main_function(sysfs, card)))
         if card.possible_vfs and not card.vfs:
-            # So that a rule for its VFs finds the card not ready, rather than gone.
+            # A stand-in for the VFs that are not enabled, so that a rule for them finds the card not ready.
             product_id = card.attribute("sriov_vf_device").zfill(4)
             yield replace(
                 candidate, address="", card=card.address, parent=card.address, product_id=product_id, group=""
             )
-
-
-def check_addresses(rule: Rule) -> None:
-    for name in (*rule.match.address, *rule.match.parent):
-        if ":" not in name and not pci.is_glob(name):
-            raise Misconfigured(f"match: {name!r} is not a PCI address such as 0000:3b:00.0")
 
 
 def _traits(function: Function) -> tuple[str, ...]:

@@ -1,11 +1,11 @@
 """Handing whole PCI functions to guests."""
 
-import os
+from collections.abc import Callable
 from dataclasses import replace
 
-from accelsvc.drivers import cards
 from accelsvc.drivers.base import OPEN, Misconfigured, NotClean
-from accelsvc.drivers.sysfs import Function, Sysfs, listing
+from accelsvc.drivers.kernel.sysfs import Function, Sysfs, listing
+from accelsvc.drivers.shared import cards
 from accelsvc.model import pci
 from accelsvc.model.inventory import BlockedCode, Device, Occupant, Offer, Place
 from accelsvc.model.rules import Rule
@@ -17,11 +17,20 @@ def check(rule: Rule) -> None:
 
 
 def describe(
-    sysfs: Sysfs, card: Function, functions: list[Function], rule: Rule, resource_class: str, traits: tuple[str, ...]
+    sysfs: Sysfs,
+    card: Function,
+    functions: list[Function],
+    rule: Rule,
+    resource_class: str,
+    traits: tuple[str, ...],
+    is_vgpu: Callable[[Function], bool] = lambda vf: False,
 ) -> Device:
-    """`functions` is the card itself, or some of its VFs."""
+    """One offer with a place for each of `functions`, which is the card itself or some of its VFs.
+
+    `is_vgpu` tells a VF that its vendor's driver keeps for vGPUs, although it has no mdev types.
+    """
     network = {"physical_network": rule.physical_network} if rule.physical_network else {}
-    obstacles = [_obstacle(sysfs, function, rule) for function in functions]
+    obstacles = [_obstacle(sysfs, function, rule, is_vgpu) for function in functions]
     places = tuple(
         _place(sysfs, function, network, obstacle) for function, obstacle in zip(functions, obstacles, strict=True)
     )
@@ -45,7 +54,7 @@ def describe(
 
 
 def clean(sysfs: Sysfs, address: str) -> None:
-    """Nova may delete an ARQ while its guest runs. The kernel resets the function when the guest lets go."""
+    """Only waits for the guest to let go, as Nova may delete an ARQ before that. The kernel resets the function."""
     sysfs.require()
     if sysfs.has(address) and sysfs.function(address).is_open:
         raise NotClean(OPEN)
@@ -67,14 +76,15 @@ def _place(sysfs: Sysfs, function: Function, network: dict[str, str], obstacle: 
     return place
 
 
-def _obstacle(sysfs: Sysfs, function: Function, rule: Rule) -> str | None:
+def _obstacle(sysfs: Sysfs, function: Function, rule: Rule, is_vgpu: Callable[[Function], bool]) -> str | None:
+    """Why no guest can be given this function, even when none has it."""
     if function.is_bridge:
         return "it is a bridge"
     if main := main_function(sysfs, function):
         return f"it is a part of {main.address}, and shares its IOMMU group"
     if function.physfn:
-        if sysfs.parent(function.address).has_types or os.path.isdir(f"{function.path}/nvidia"):
-            return "it is there for vGPUs or mdevs; use the nvidia or mdev driver with a type"
+        if sysfs.parent(function.address).has_types or is_vgpu(function):
+            return "it is there for vGPUs or mdevs; use its vendor's driver or the mdev driver, with a type"
     elif function.vfs:
         return "its VFs are enabled, and a PF is never offered beside them"
     elif live := _live_interfaces(function):

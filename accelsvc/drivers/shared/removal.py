@@ -3,16 +3,16 @@
 import os
 import time
 
-from accelsvc.drivers import definitions
 from accelsvc.drivers.base import OPEN, NotClean
-from accelsvc.drivers.sysfs import Sysfs, link_name, listing
-
-# Removing a vGPU while NVIDIA's driver still tidies up after its guest can lose it until a reboot.
-_NVIDIA_GRACE = 0.5
+from accelsvc.drivers.kernel import definitions
+from accelsvc.drivers.kernel.sysfs import Sysfs, link_name, listing
 
 
-def remove(sysfs: Sysfs, parent: str, uuid: str) -> None:
-    """Return only if neither the mdev nor its definition is left. What mdevctl answers proves neither."""
+def remove(sysfs: Sysfs, parent: str, uuid: str, grace: float = 0) -> None:
+    """Raises `NotClean` unless the mdev and its definition are both gone, whatever mdevctl has answered.
+
+    `grace` is the seconds to wait between seeing the mdev closed and stopping it.
+    """
     sysfs.require()
     if not sysfs.is_live:
         if _directory(sysfs, parent, uuid):
@@ -20,12 +20,12 @@ def remove(sysfs: Sysfs, parent: str, uuid: str) -> None:
         return
     visible = definitions.are_visible()
     if definitions.exists(uuid) or _directory(sysfs, parent, uuid):
-        _undefine_and_stop(sysfs, parent, uuid)
+        _undefine_and_stop(sysfs, parent, uuid, grace)
     if not visible:
         raise NotClean(f"libvirt's mdev definitions are out of sight; mount {definitions.DIRECTORY} into the container")
 
 
-def _undefine_and_stop(sysfs: Sysfs, parent: str, uuid: str) -> None:
+def _undefine_and_stop(sysfs: Sysfs, parent: str, uuid: str, grace: float) -> None:
     from accelsvc.drivers import privileged  # slow to import, and most hosts never need it
 
     # The definition goes first, or the mdev could be started again.
@@ -40,8 +40,7 @@ def _undefine_and_stop(sysfs: Sysfs, parent: str, uuid: str) -> None:
     # Stopping an open mdev would ask its guest to unplug it.
     if privileged.run(privileged.is_group_open, link_name(f"{directory}/iommu_group")):
         raise NotClean(OPEN)
-    if os.path.isdir(f"{directory}/nvidia"):
-        time.sleep(_NVIDIA_GRACE)
+    time.sleep(grace)
     answer = privileged.run(privileged.mdevctl, "stop", uuid)
     if _directory(sysfs, parent, uuid):
         raise NotClean(f"mdevctl did not stop {uuid}: {answer}")

@@ -1,0 +1,5 @@
+import json
+
+from accelsvc.agent import devicefile
+
+print(json.dumps(devicefile.schema(), indent=2))

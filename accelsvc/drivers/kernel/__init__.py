@@ -1,0 +1,1 @@
+"""Reading the kernel's interfaces. Nothing here knows of rules, offers or vendors."""

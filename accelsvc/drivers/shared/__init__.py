@@ -1,0 +1,1 @@
+"""What several drivers do alike, for any vendor."""
