@@ -31,6 +31,11 @@ groups:
         for: 15m
         annotations:
           summary: Binds are waiting, for the database or for a host to clean a place.
+      - alert: AcceleratorDatabaseContended
+        expr: max by (cause) (rate(accelsvc_db_retries_total[15m])) > 1
+        for: 15m
+        annotations:
+          summary: "Queries keep being run again after a {{ $labels.cause }}. On Galera, send writes to one node."
       - alert: AcceleratorsRunningOut
         expr: >
           max by (model, type, resource_class) (accelsvc_places{state="free"})

@@ -18,8 +18,7 @@ from accelsvc.api.waiting import WaitingRooms
 from accelsvc.clients import session
 from accelsvc.clients.placement import Placement
 from accelsvc.common import config
-from accelsvc.common.metrics import BindCounts
-from accelsvc.common.service import Loop
+from accelsvc.common.metrics import Counts
 from accelsvc.db import engine, stats
 from accelsvc.model.errors import Error, Invalid, TooLarge
 from accelsvc.rpc.notifier import Notifier, Waker
@@ -59,14 +58,14 @@ class Api:
 
     def __init__(self, conf: cfg.ConfigOpts, db: engine.Database, waker: Waker, threads: int = server.THREADS) -> None:
         """`threads` is the number of requests that the server runs at once in this process."""
-        self._conf, counts = conf, BindCounts()
+        self._conf, counts = conf, Counts(db.retries)
         self._notifier = Notifier(conf, waker, "accelsvc-api")
         placement = Placement(conf) if session.is_configured(conf, "placement") else None
         service_roles = frozenset(conf[AUTH].service_token_roles)
         self.routes: WSGIApplication = dispatch.Application(
             Runtime(conf, db, self._notifier, Policy(conf), placement, counts, service_roles, WaitingRooms(threads))
         )
-        self._counting = Loop("metrics", lambda: counts.hand_over(lambda n: db.transact(stats.add_counts, n)), 2)
+        self._counting = counts.storing_loop(lambda amounts: db.transact(stats.add_counts, amounts))
 
     def start(self) -> None:
         self._notifier.start()

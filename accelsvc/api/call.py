@@ -13,7 +13,7 @@ from accelsvc.api.policy import Policy
 from accelsvc.api.waiting import WaitingRooms
 from accelsvc.clients.placement import Placement
 from accelsvc.common import clock
-from accelsvc.common.metrics import BindCounts
+from accelsvc.common.metrics import Counts
 from accelsvc.db.engine import Database
 from accelsvc.model.errors import Code, Forbidden
 from accelsvc.rpc.notifier import Notifier
@@ -26,7 +26,7 @@ class Runtime:
     notifier: Notifier
     policy: Policy
     placement: Placement | None
-    bind_counts: BindCounts
+    bind_counts: Counts
     service_roles: frozenset[str]
     waiting: WaitingRooms
 

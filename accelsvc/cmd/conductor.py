@@ -35,6 +35,8 @@ def main() -> None:
     _serve_metrics(conf, db)
     server = bus.conductor_server(conductor.intake, conductor.wake_conductor)
     conf.set_default("executor_thread_pool_size", RPC_THREADS)
+    counting = metrics.Counts(db.retries).storing_loop(lambda amounts: db.transact(stats.add_counts, amounts))
+    counting.start()
     conductor.start()
     # Placement is looked after even while the broker is down.
     threading.Thread(target=server.start, daemon=True).start()
@@ -44,6 +46,7 @@ def main() -> None:
     stopping.start()
     conductor.stop()
     stopping.join(5)
+    counting.stop(timeout=1, last_round=True)
 
 
 def _serve_metrics(conf: cfg.ConfigOpts, db: engine.Database) -> None:

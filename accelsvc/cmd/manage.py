@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import sys
 from typing import Any
 
@@ -35,6 +36,8 @@ def main() -> int:
     conf.register_cli_opt(cfg.SubCommandOpt("command", title="Commands", handler=add_parsers))
     for module in named.values():
         getattr(module, "register_opts", lambda _: None)(conf)
+    # It logs a traceback for each error that it passes on, which the command then reports in one line.
+    logging.getLogger("oslo_db.sqlalchemy.exc_filters").setLevel(logging.ERROR)
     config.load(conf, _config_options_first(sys.argv[1:]))
     return int(named[conf.command.name].run(conf, conf.command))
 

@@ -5,8 +5,10 @@ from oslo_config import cfg
 
 from accelsvc.clients import session
 from accelsvc.common import options
+from accelsvc.db import engine
 
 
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
     login = sorted(loading.get_auth_plugin_conf_options("password"), key=lambda opt: opt.name)
-    return [*options.SECTIONS.items(), *((name, [*session.options(name), *login]) for name in session.SERVICE_TYPES)]
+    clients = [(name, [*session.options(name), *login]) for name in session.SERVICE_TYPES]
+    return [*options.SECTIONS.items(), ("database", engine.options()), *clients]

@@ -1,19 +1,27 @@
-"""Connections, transactions and retries."""
+"""Connections, transactions and retries, all through oslo.db."""
 
+import copy
 import logging
-import random
+import sqlite3
+import sys
+import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
 from oslo_config import cfg
+from oslo_db import api as db_api
 from oslo_db import exception as db_error
 from oslo_db import options as db_options
-from oslo_db.sqlalchemy import exc_filters
+from oslo_db.sqlalchemy import enginefacade
 
 from accelsvc.common import config
-from accelsvc.model.errors import Unavailable
+from accelsvc.db import backends
+from accelsvc.model.errors import Error, Unavailable
 
 LOG = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -23,21 +31,35 @@ if TYPE_CHECKING:
 else:
     Row = sa.Row  # SQLAlchemy 2.0 takes other type arguments
 
-POOL_SIZE = 16
 RETRY_SECONDS = 20
-# A machine that loses power or its network closes no connection, so each side has to give up on the other.
 IDLE_TRANSACTION_SECONDS = 15
+ADMIN_IDLE_TRANSACTION_SECONDS = 600  # a migration may compute for long between two statements
 SILENCE_SECONDS = 60  # longer than MySQL waits for a lock
-_DOWN = (db_error.DBConnectionError, sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
+
+# The options of oslo.db that it applies as they are.
+_PASSED_ON = (
+    *("connection_debug", "connection_trace", "connection_recycle_time"),
+    *("max_pool_size", "max_overflow", "pool_timeout", "sqlite_synchronous"),
+)
+# Its other options are for replicas, asyncio, its DBAPI class, and waiting at start-up. We use none of those.
+_OPTIONS = ("connection", "connection_parameters", "mysql_sql_mode", "mysql_wsrep_sync_wait", *_PASSED_ON)
 
 
 class Stale(Exception):
     """What a transaction read has changed under it. It is run again."""
 
 
+def options() -> list[cfg.Opt]:
+    """The options of [database]: those of oslo.db that apply here."""
+    opts = {opt.dest: copy.copy(opt) for opt in db_options.database_opts if opt.dest in _OPTIONS}
+    opts["max_pool_size"].default = 8
+    opts["max_pool_size"].help += " A process has two pools: one for transactions, and one for single statements."
+    opts["mysql_wsrep_sync_wait"].help = "For Galera only: checks to add to wsrep_sync_wait, which always includes 7."
+    return list(opts.values())
+
+
 def register_opts(conf: cfg.ConfigOpts) -> None:
-    conf.register_opts(db_options.database_opts, "database")
-    conf.set_default("max_pool_size", POOL_SIZE, "database")
+    conf.register_opts(options(), "database")
 
 
 def chunks(items: Sequence[T], size: int = 2000) -> Iterator[Sequence[T]]:
@@ -46,128 +68,111 @@ def chunks(items: Sequence[T], size: int = 2000) -> Iterator[Sequence[T]]:
 
 
 class Database:
-    """Runs query functions, whose first argument is a connection.
+    """Runs query functions, whose first argument is a connection. It connects on first use.
 
-    oslo.db gives the options and turns each driver's errors into its own. The engine is made here, as
-    oslo.db's adds a ping before and a rollback after every use: three round trips for one SELECT.
+    A query is run again only after a deadlock or `Stale`, when it is certain to have been rolled back. A connection
+    that breaks under it gives `Unavailable`: a COMMIT without an answer may have happened.
     """
 
-    def __init__(self, conf: cfg.ConfigOpts) -> None:
-        if not conf.database.connection:
-            raise config.error(conf, "database", "connection", "not set")
-        try:
-            self.engine = _engine(conf.database)
-        except ImportError as error:
-            cause = f"{error}; install accelsvc with the extra mysql or postgresql"
-            raise config.error(conf, "database", "connection", cause) from None
-        except (sa.exc.ArgumentError, ValueError):
-            cause = "not a URL such as mysql+pymysql://user:password@host/accelsvc"
-            raise config.error(conf, "database", "connection", cause) from None
-        # SQLite cannot turn a reader into a writer while another writes, so take the lock first.
-        self._begin = "BEGIN IMMEDIATE" if self.engine.name == "sqlite" else "BEGIN"
+    def __init__(self, conf: cfg.ConfigOpts, admin: bool = False) -> None:
+        """`admin` is for an operator's command: a statement may take any time, and one that fails is an `Error`."""
+        self._admin = admin
+        self.retries = Counter[str]()  # by cause: "deadlock", or "conflict" for `Stale`
+        self._counting = threading.Lock()
+        idle = ADMIN_IDLE_TRANSACTION_SECONDS if admin else IDLE_TRANSACTION_SECONDS
+        limits = backends.Limits(idle, SILENCE_SECONDS, RETRY_SECONDS, long_statements=admin)
+        # Two engines, because switching a MySQL connection in and out of autocommit costs a round trip each way.
+        self.engine: sa.Engine = _facade(conf, limits, autocommit=True).get_engine()
+        self._writer = _facade(conf, limits, autocommit=False).connection.independent
+        self.transaction_engine: sa.Engine = self._writer.get_engine()
+        self._context = SimpleNamespace()  # where oslo.db keeps each thread's transaction
 
     def run(self, query: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """For reads, and for a single write that is safe to repeat: each statement stands alone."""
-        return self._attempt(lambda conn: query(conn, *args, **kwargs), atomic=False)
+        return self._retrying(self.engine.connect, lambda conn: query(conn, *args, **kwargs))
 
     def transact(self, query: Callable[Concatenate[sa.Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """All of it or nothing. It may be called more than once."""
-        return self._attempt(lambda conn: query(conn, *args, **kwargs), atomic=True)
+        return self._retrying(lambda: self._writer.using(self._context), lambda conn: query(conn, *args, **kwargs))
 
     def close(self) -> None:
         self.engine.dispose()
+        self.transaction_engine.dispose()
 
-    def _attempt(self, work: Callable[[sa.Connection], T], atomic: bool) -> T:
-        deadline, pause, may_reconnect = time.monotonic() + RETRY_SECONDS, 0.002, True
-        while True:
-            try:
-                with self.engine.connect() as conn:
-                    if not atomic:
-                        return work(conn)
-                    conn.exec_driver_sql(self._begin)
-                    try:
-                        result = work(conn)
-                        may_reconnect = False  # a COMMIT that gets no answer may have happened
-                        conn.exec_driver_sql("COMMIT")
-                    except BaseException:
-                        _roll_back(conn)
-                        raise
-                    return result
-            except (db_error.DBDeadlock, Stale) as error:
-                if time.monotonic() > deadline:
-                    raise Unavailable("the database is too busy; try again") from error
-                time.sleep(random.uniform(0, pause))
-                pause = min(2 * pause, 0.2)
-            except (db_error.DBError, *_DOWN) as error:
-                cause = getattr(error, "inner_exception", None)
-                if not isinstance(error, _DOWN) and not isinstance(cause, _DOWN):
-                    raise
-                if not may_reconnect:
-                    LOG.warning("Database: %s", getattr(cause or error, "orig", None) or type(error).__name__)
-                    raise Unavailable("the database that [database] connection names is not answering") from error
-                may_reconnect = False  # the pooled connection may just have outlived a restart
+    def _retrying(
+        self, connect: Callable[[], AbstractContextManager[sa.Connection]], work: Callable[[sa.Connection], T]
+    ) -> T:
+        deadline = time.monotonic() + RETRY_SECONDS
+        connected = False
+
+        def should_retry(error: Exception) -> bool:
+            if not isinstance(error, db_error.DBDeadlock | Stale) or time.monotonic() > deadline:
+                return False
+            with self._counting:
+                self.retries["conflict" if isinstance(error, Stale) else "deadlock"] += 1
+            return True
+
+        def attempt() -> T:
+            nonlocal connected
+            connected = False
+            with connect() as conn:
+                connected = True
+                return work(conn)
+
+        retry = db_api.wrap_db_retry(
+            retry_interval=0.002,
+            max_retry_interval=0.2,
+            jitter=True,
+            max_retries=sys.maxsize,  # the deadline ends them
+            exception_checker=should_retry,
+        )
+        try:
+            result: T = retry(attempt)()
+        except (db_error.DBError, sa.exc.SQLAlchemyError, Stale) as error:
+            if ours := self._explain(error, connected):
+                raise ours from error
+            raise
+        return result
+
+    def _explain(self, error: Exception, connected: bool) -> Error | None:
+        """What to tell the user. None leaves the error to a caller who expects it, or to the log as a bug."""
+        wrapped = getattr(error, "inner_exception", None) or error  # SQLAlchemy's error, inside oslo.db's
+        cause = getattr(wrapped, "orig", wrapped)  # the driver's, inside that
+        locked = isinstance(cause, sqlite3.OperationalError) and cause.sqlite_errorcode == sqlite3.SQLITE_BUSY
+        if locked or isinstance(error, db_error.DBDeadlock | Stale | sa.exc.TimeoutError):
+            return Unavailable("the database is too busy; try again")
+        if not connected or isinstance(error, db_error.DBConnectionError):
+            LOG.warning("Database: %s", cause)
+            return Unavailable("the database that [database] connection names is not answering")
+        if self._admin and isinstance(wrapped, sa.exc.OperationalError | sa.exc.ProgrammingError):
+            return Error(f"the database refused a statement: {str(cause).splitlines()[0]}")
+        return None
 
 
-def _roll_back(conn: sa.Connection) -> None:
-    try:
-        conn.exec_driver_sql("ROLLBACK")
-    except (db_error.DBError, sa.exc.SQLAlchemyError):
-        conn.invalidate()
-
-
-def _engine(options: Any) -> sa.Engine:
-    url = sa.make_url(options.connection)
-    if options.connection_parameters:
-        url = url.update_query_string(options.connection_parameters, append=True)
-    backend = url.get_backend_name()
-    arguments: dict[str, Any] = {"connect_timeout": int(str(url.query.get("connect_timeout", 10)))}
-    if backend == "sqlite":
-        if url.database in (None, "", ":memory:"):
-            raise ValueError("each connection would have a database of its own")
-        arguments = {"timeout": RETRY_SECONDS}
-    elif backend == "postgresql":
-        # SQLAlchemy's default driver differs between its releases.
-        url = url.set(drivername="postgresql+psycopg2") if url.drivername == backend else url
-        arguments["client_encoding"] = "utf8"
-        limits = {"keepalives_idle": 10, "keepalives_interval": 10, "tcp_user_timeout": 1000 * SILENCE_SECONDS}
-        arguments |= {name: value for name, value in limits.items() if name not in url.query}
-    else:
-        url = url.set(drivername="mysql+pymysql") if url.drivername == backend else url
-        url = url.update_query_dict({"charset": "utf8mb4"})  # MySQL's "utf8" cannot carry all text
-        arguments["read_timeout"] = int(str(url.query.get("read_timeout", SILENCE_SECONDS)))
-    engine = sa.create_engine(
-        url,
-        connect_args=arguments,
-        isolation_level="AUTOCOMMIT",
-        skip_autocommit_rollback=True,
-        pool_reset_on_return=None,
-        pool_use_lifo=True,
-        pool_size=options.max_pool_size,
-        max_overflow=options.max_overflow,
-        pool_timeout=options.pool_timeout or 30,
-        pool_recycle=options.connection_recycle_time,
-        hide_parameters=True,
+def _facade(conf: cfg.ConfigOpts, limits: backends.Limits, autocommit: bool) -> Any:
+    """oslo.db's writer for a new engine. There is no reader, as a replica that lags would give wrong answers."""
+    settings = conf.database
+    if not settings.connection:
+        raise config.error(conf, "database", "connection", "not set")
+    facade = enginefacade.transaction_context()
+    facade.append_on_engine_create(
+        lambda engine: backends.prepare(engine, limits, autocommit, settings.mysql_wsrep_sync_wait or 0)
     )
-    sa.event.listen(engine, "handle_error", exc_filters.handler, retval=True)
-    sa.event.listen(engine, "connect", lambda connection, _: _set_up(connection.cursor(), backend, options))
-    return engine
-
-
-def _set_up(cursor: Any, backend: str, options: Any) -> None:
-    """READ COMMITTED everywhere: after a row is locked, a read must see what its last holder wrote."""
-    if backend == "sqlite":
-        cursor.execute("PRAGMA foreign_keys = ON")
-        cursor.execute("PRAGMA journal_mode = WAL")
-    elif backend == "postgresql":
-        cursor.execute("SET default_transaction_isolation = 'read committed'")
-        cursor.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_TRANSACTION_SECONDS}s'")
-    else:
-        cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        cursor.execute("SET SESSION sql_mode = %s", [options.mysql_sql_mode])
-        # Only MariaDB has this, and only it runs what is in such a comment.
-        cursor.execute(f"SET autocommit = 1 /*M!100300 , idle_transaction_timeout = {IDLE_TRANSACTION_SECONDS} */")
-        cursor.execute("SHOW VARIABLES LIKE 'wsrep_on'")
-        if (cursor.fetchone() or ("", "OFF"))[1] == "ON":
-            # On Galera, wait for what other nodes have committed before any read or write.
-            cursor.execute("SET SESSION wsrep_sync_wait = %s", [(options.mysql_wsrep_sync_wait or 0) | 7])
-    cursor.close()
+    try:
+        url = sa.make_url(settings.connection).update_query_string(settings.connection_parameters or "", append=True)
+        facade.configure(
+            connection=backends.url_for(url, limits, autocommit),
+            mysql_sql_mode=settings.mysql_sql_mode or None,  # empty means the server's own mode, not no mode
+            sqlite_fk=True,
+            max_retries=0,  # a service starts while the database is down, and says that it is
+            thread_checkin=False,  # a yield for eventlet
+            **{name: settings[name] for name in _PASSED_ON},
+        )
+        facade.writer.get_engine()
+    except ImportError as error:
+        cause = f"{error}; install accelsvc with the extra mysql or postgresql"
+        raise config.error(conf, "database", "connection", cause) from None
+    except (sa.exc.ArgumentError, ValueError):
+        cause = "not a URL such as mysql+pymysql://user:password@host/accelsvc"
+        raise config.error(conf, "database", "connection", cause) from None
+    return facade.writer

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(conf: cfg.ConfigOpts, args: argparse.Namespace) -> int:
-    db = Database(conf)
+    db = Database(conf, admin=True)
     if args.action == "sync":
         db.transact(schema.upgrade)
     print(f"The database is at revision {db.run(schema.revision) or 'none'}.")

@@ -78,6 +78,6 @@ def test_the_generated_files_are_current_and_the_sample_loads(tmp_path):
         assert (tmp_path / name).read_text() == (ROOT / "etc" / name).read_text(), "run tox -e generate"
     # The other sections are the libraries', and change with their releases.
     fresh, kept = ((folder / "accelsvc.conf.sample").read_text() for folder in (tmp_path, ROOT / "etc"))
-    for section in ("agent", "api", "conductor"):
+    for section in ("agent", "api", "conductor", "database"):
         assert fresh.split(f"\n[{section}]")[1].split("\n[")[0] in kept, "run tox -e generate"
     assert load(tmp_path / "a.conf", kept.encode()).api.port == 6666

@@ -2,8 +2,6 @@
 
 from uuid import uuid4
 
-import sqlalchemy as sa
-
 from accelsvc.api.routes import ROUTES
 from tests.support import hardware
 from tests.support.client import ARQS, operations
@@ -84,8 +82,7 @@ def test_statement_counts(rig):
     }
     usual = {"device_profiles": profile, "accelerator_requests": fourth, "devices": device, "hosts": host.name}
     usual |= {"deployables": deployable["uuid"], "attributes": attribute["uuid"]}
-    statements, counts = [], {}
-    sa.event.listen(rig.db.engine, "before_cursor_execute", lambda *args: statements.append(args[2]))
+    statements, counts = rig.record_statements(), {}
 
     def count(name, action):
         statements.clear()

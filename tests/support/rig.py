@@ -82,6 +82,20 @@ class Rig:
             result = conn.execute(statement)
             return result.all() if result.returns_rows else None
 
+    def record_statements(self):
+        """A list that gets each statement from now on. A transaction's start and end count as one each."""
+        statements = []
+
+        def record(conn, cursor, statement, *_):
+            if not statement.startswith(("BEGIN", "--")):  # only SQLite is sent these
+                statements.append(statement)
+
+        for engine in (self.db.engine, self.db.transaction_engine):
+            sa.event.listen(engine, "before_cursor_execute", record)
+        for event in ("begin", "commit", "rollback"):
+            sa.event.listen(self.db.transaction_engine, event, lambda _, event=event: statements.append(event.upper()))
+        return statements
+
     def report(self, report):
         return self.intake.report(msgspec.json.decode(msgspec.json.encode(report), type=wire.Report))
 

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(conf: cfg.ConfigOpts, args: argparse.Namespace) -> int:
     """Returns 1 if there is a difference, and 2 if something could not be checked."""
-    db = engine.Database(conf)
+    db = engine.Database(conf, admin=True)
     try:
         schema.require_current(db)
         outcome = _audit(conf, db, args)

@@ -68,7 +68,7 @@ def _write(path: Path, text: str, notes: list[str], dry_run: bool) -> None:
 
 
 def _import(conf: cfg.ConfigOpts, connection: str, dry_run: bool) -> int:
-    db = engine.Database(conf)
+    db = engine.Database(conf, admin=True)
     try:
         schema.require_current(db)
         placement = Placement(conf) if session.is_configured(conf, "placement") else None
