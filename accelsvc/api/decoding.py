@@ -11,8 +11,10 @@ from accelsvc.api import fields
 from accelsvc.model.errors import Invalid, TooLarge, UnsupportedMedia
 
 MAX_BODY = 1024 * 1024
+MAX_HEADERS = 128 * 1024  # with the query, in which Nova lists the ARQs that it deletes
 MAX_QUERY_KEYS = 64
 TOO_LARGE = f"body: larger than {MAX_BODY} bytes"
+_CUT_SHORT = "body: it ended early, or its chunks are malformed"
 # Cyborg takes these as filters and does nothing with them.
 _IDLE_FILTERS = {"parent_uuid", "root_uuid", "board", "availability", "interface_type", "instance_uuid"}
 
@@ -36,9 +38,11 @@ def body(request: webob.Request) -> bytes:
     try:
         data: bytes = request.body_file.read(MAX_BODY + 1)
     except (OSError, ValueError):
-        raise Invalid("body: it ended early, or its chunks are malformed") from None
+        raise Invalid(_CUT_SHORT) from None
     if len(data) > MAX_BODY:
         raise TooLarge(TOO_LARGE)
+    if len(data) < (request.content_length or 0):
+        raise Invalid(_CUT_SHORT)
     media = request.content_type.strip().lower()
     if data and media and media != "application/json" and not media.endswith("+json"):
         raise UnsupportedMedia("Content-Type: must be application/json")

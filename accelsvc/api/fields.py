@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from typing import Annotated, Literal
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
@@ -66,7 +66,8 @@ class Paged(Query, kw_only=True, frozen=True):
     def next_links(self, call: Call, collection: str, markers: Sequence[str]) -> NextLinks:
         if len(markers) != self.limit:
             return UNSET
-        pairs = [(key, value) for key, value in call.request.GET.items() if key != "marker"]
+        asked = parse_qsl(call.request.query_string, keep_blank_values=True)
+        pairs = [(key, value) for key, value in asked if key != "marker"]
         query = urlencode([*pairs, ("marker", markers[-1])])
         return [{"href": f"{call.base_url}/v2/{collection}?{query}", "rel": "next"}]
 

@@ -8,21 +8,18 @@ import msgspec
 import webob
 
 from accelsvc.api import policy, versions
+from accelsvc.api.responses import JSON, Failure, Fault
 from accelsvc.api.route import Route
 
 _SCHEMAS = "#/components/schemas/{name}"
 
 
-class Failure(msgspec.Struct):
-    """`error_message` is a string that holds JSON, whose `faultstring` is the text for people."""
-
-    error_message: str
-
-
 def document(routes: Sequence[Route]) -> dict[str, Any]:
-    shapes = list({shape: None for r in routes for shape in (r.query, r.body, r.response, Failure) if _is_json(shape)})
+    shapes = list({shape: None for r in routes for shape in (r.query, r.body, r.response) if _is_json(shape)})
+    shapes += [Failure, Fault]
     listed, components = msgspec.json.schema_components(shapes, ref_template=_SCHEMAS)
     schemas = dict(zip(shapes, listed, strict=True))
+    components["Failure"]["properties"]["error_message"] |= {"contentMediaType": JSON, "contentSchema": schemas[Fault]}
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas, components)
@@ -41,7 +38,7 @@ def _is_json(shape: object) -> bool:
 
 def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]) -> dict[str, Any]:
     def content(shape: object) -> dict[str, Any]:
-        return {"content": {"application/json": {"schema": schemas[shape]}}} if _is_json(shape) else {}
+        return {"content": {JSON: {"schema": schemas[shape]}}} if _is_json(shape) else {}
 
     offered = [f"{versions.SERVICE} {versions.text(version)}" for version in range(route.since, versions.MAX + 1)]
     parameters = [

@@ -1,10 +1,11 @@
-"""Requests that wait, for a host or for another service, get only a share of the server's threads.
+"""Requests that wait, for a host, for Placement or for their own client, get only a share of the server's threads.
 
 The other threads stay free for the requests that end such waits, such as Nova's DELETE.
 """
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -16,28 +17,42 @@ T = TypeVar("T")
 _BACKOFF = Backoff(first=0.02, longest=0.25)
 # The more requests wait, the less often each retries, so that together they keep to this rate.
 RETRIES_PER_SECOND = 50
+# In one process, however many threads it has.
+MAX_RUNNING = 16  # more would only fight over Python's lock and the database's connections
+MAX_FOR_HOST, MAX_FOR_PLACEMENT = 256, 64
+MAX_FOR_BODY, MAX_FOR_BODY_PER_USER = 512, 256
 
 
 class WaitingRoom:
     """The requests of one process that wait for one kind of thing."""
 
-    def __init__(self, awaited: str, limit: int) -> None:
-        self._awaited, self._limit = awaited, limit
-        self._waiting = 0
+    def __init__(
+        self, awaited: str, limit: int, limit_per_user: int | None = None, running: threading.Semaphore | None = None
+    ) -> None:
+        """A request that holds `running` lets go of it for as long as it is in the room."""
+        self._running = running
+        self._awaited, self._limit, self._limit_per_user = awaited, limit, limit_per_user or limit
+        self._waiting: Counter[str | None] = Counter()  # by user
         self._count_lock, self._retry_lock = threading.Lock(), threading.Lock()
 
     @contextmanager
-    def enter(self) -> Iterator[None]:
+    def enter(self, user: str | None = None) -> Iterator[None]:
         """Count the calling request as waiting, or refuse it at once if the room is full."""
         with self._count_lock:
-            if self._waiting >= self._limit:
-                raise TooManyWaiting(f"too many requests are waiting for {self._awaited} ({self._limit}); try again")
-            self._waiting += 1
+            if self._waiting.total() >= self._limit or self._waiting[user] >= self._limit_per_user:
+                raise TooManyWaiting(f"too many requests are already waiting for {self._awaited}; try again")
+            self._waiting[user] += 1
+        if self._running:
+            self._running.release()
         try:
             yield
         finally:
             with self._count_lock:
-                self._waiting -= 1
+                self._waiting[user] -= 1
+                if not self._waiting[user]:
+                    del self._waiting[user]
+            if self._running:
+                self._running.acquire()
 
     def retry(self, attempt: Callable[[], T], not_yet: type[Error], seconds: float) -> T:
         """Call `attempt` until it stops raising `not_yet`. After `seconds`, that error goes to the caller.
@@ -53,7 +68,7 @@ class WaitingRoom:
         with self.enter():
             pauses = _BACKOFF.pauses()
             while (left := deadline - time.monotonic()) > 0:
-                time.sleep(min(left, max(next(pauses), self._waiting / RETRIES_PER_SECOND)))
+                time.sleep(min(left, max(next(pauses), self._waiting[None] / RETRIES_PER_SECOND)))
                 try:
                     # One at a time: requests that came together must not take all the database connections together.
                     with self._retry_lock:
@@ -67,5 +82,12 @@ class WaitingRooms:
     """A room for each kind, so that readers who ask a slow Placement cannot crowd out Nova's binds."""
 
     def __init__(self, threads: int) -> None:
-        self.for_host = WaitingRoom("a host", max(1, threads // 2))
-        self.for_placement = WaitingRoom("Placement", max(1, threads // 4))
+        self.running = threading.Semaphore(MAX_RUNNING)  # held by each request in a handler, except while it waits
+        self.for_host = WaitingRoom("a host", min(max(1, threads // 2), MAX_FOR_HOST), running=self.running)
+        self.for_placement = WaitingRoom(
+            "Placement", min(max(1, threads // 4), MAX_FOR_PLACEMENT), running=self.running
+        )
+        # Every request with a body passes through this one, so a share of a few threads would refuse ordinary traffic.
+        # A server with fewer threads than this limit needs a proxy in front that collects each body first.
+        self.for_body = WaitingRoom("their bodies to arrive", MAX_FOR_BODY, MAX_FOR_BODY_PER_USER, self.running)
+        self.for_refused_body = WaitingRoom("a body that was refused", max(1, threads // 16))

@@ -1,19 +1,16 @@
 """accelsvc-api"""
 
+import atexit
 import gc
 import logging
-import multiprocessing
-import os
-import signal
 import sys
-import threading
-import time
 from collections.abc import Sequence
+from functools import partial
 from wsgiref.types import WSGIApplication
 
 from oslo_config import cfg
 
-from accelsvc.api import app, server
+from accelsvc.api import app, workers
 from accelsvc.common import config, service
 from accelsvc.db import schema
 from accelsvc.db.engine import Database
@@ -22,72 +19,41 @@ from accelsvc.rpc.transport import Bus
 LOG = logging.getLogger(__name__)
 
 
-def configure(argv: Sequence[str]) -> cfg.ConfigOpts:
-    conf = config.new()
-    app.register_opts(conf)
-    config.load(conf, argv)
-    config.start_logging(conf)
-    db = Database(conf)
-    schema.require_current(db)
-    db.close()
-    return conf
-
-
-def build(conf: cfg.ConfigOpts) -> tuple[app.Api, WSGIApplication]:
-    """Starts no thread and opens no connection."""
-    api = app.Api(conf, Database(conf), Bus(conf))
-    return api, api.behind_keystone()
-
-
 @service.command
 def main() -> None:
     conf = configure(sys.argv[1:])
-    api, application = build(conf)
-    try:
-        server.probe(conf.api.host_ip, conf.api.port)
-    except OSError as error:
-        raise config.error(conf, "api", "port", f"cannot listen on {conf.api.host_ip}: {error.strerror}") from None
-    gc.freeze()  # so that the workers keep sharing the pages of what is loaded
-    signals, fork = service.Signals(conf, also=[signal.SIGCHLD]), multiprocessing.get_context("fork")
-    workers: list[multiprocessing.process.BaseProcess] = []
-
-    def top_up() -> None:
-        workers[:] = [worker for worker in workers if worker.is_alive()]
-        while len(workers) < conf.api.workers:
-            workers.append(fork.Process(target=_work, args=(conf, api, application)))
-            workers[-1].start()
-
-    def tell_workers(number: int) -> None:
-        for worker in workers:
-            if worker.pid and worker.is_alive():
-                os.kill(worker.pid, number)
-
-    def replace_dead() -> None:
-        time.sleep(1)  # one that cannot start must not be restarted flat out
-        top_up()
-
-    top_up()
+    server = workers.Workers(conf)
+    config.start_logging(conf)
+    # Only here: a worker that is replaced while the database is down must still start.
+    check_schema(conf)
+    app.Api(conf, Database(conf), Bus(conf)).behind_keystone()  # so that a bad option is reported once, in one line
     LOG.info("The API is starting on %s, port %d", conf.api.host_ip, conf.api.port)
-    signals.wait(on_reload=lambda: tell_workers(signal.SIGHUP), on_other=replace_dead)
-    tell_workers(signal.SIGTERM)
-    for worker in workers:
-        worker.join()
+    server.serve(partial(_load_worker, sys.argv[1:]))
 
 
-@service.command
-def _work(conf: cfg.ConfigOpts, api: app.Api, application: WSGIApplication) -> None:
-    signals = service.Signals(conf)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    listener = server.Server(application, conf.api.host_ip, conf.api.port, shared_port=True)
+def configure(argv: Sequence[str]) -> cfg.ConfigOpts:
+    conf = config.new()
+    app.register_opts(conf)
+    return config.load(conf, argv)
+
+
+def check_schema(conf: cfg.ConfigOpts) -> None:
+    db = Database(conf)
+    schema.require_current(db)
+    db.close()
+
+
+def start(conf: cfg.ConfigOpts, threads: int) -> WSGIApplication:
+    """The application of one worker process. Its background threads run until the process exits."""
+    api = app.Api(conf, Database(conf), Bus(conf), threads)
+    application = api.behind_keystone()
     api.start()
-    listener.start()
-    signals.wait()
-    listener.stop()
-    api.stop()
+    atexit.register(api.stop)
+    return application
 
 
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    os.kill(os.getpid(), signal.SIGTERM)
+def _load_worker(argv: Sequence[str]) -> tuple[cfg.ConfigOpts, WSGIApplication]:
+    gc.set_threshold(service.GC_THRESHOLD)
+    conf = configure(argv)
+    config.start_logging(conf)
+    return conf, start(conf, workers.THREADS)

@@ -16,7 +16,7 @@ from oslo_config import cfg
 from accelsvc import sample
 from accelsvc.agent.service import Agent
 from accelsvc.api import app
-from accelsvc.api.server import Server
+from accelsvc.api.server import THREADS, Server
 from accelsvc.clients.placement import Placement
 from accelsvc.cmd import embedded_placement
 from accelsvc.common import config, service
@@ -80,7 +80,7 @@ def main() -> None:
     db, direct = Database(conf), _Direct()
     db.transact(schema.upgrade)
     direct.conductor, direct.agent = Conductor(conf, db, direct, nova=None), Agent(conf, direct)
-    api = app.Api(conf, db, direct)
+    api = app.Api(conf, db, direct, THREADS)
 
     def trusting(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         return api.routes(environ | IDENTITY, start_response)

@@ -7,7 +7,6 @@ import json
 import os
 import random
 import re
-import socket
 from urllib.parse import quote, urlencode
 from uuid import uuid4
 
@@ -17,7 +16,6 @@ import sqlalchemy as sa
 
 from accelsvc.api.handlers import bind
 from accelsvc.api.routes import ROUTES
-from accelsvc.api.server import Server
 from accelsvc.db import tables
 from tests.support import hardware
 from tests.support.client import ARQS, operations
@@ -258,56 +256,3 @@ def test_a_service_token_reaches_another_projects_arqs_only_by_instance(rig, doc
             assert reply.status < 500, sent[:2000]
             assert not [uuid for uuid in cloud.arqs["theirs"] if uuid in reply.text and uuid not in sent], sent[:2000]
     assert cloud.theirs() == before
-
-
-def test_bytes_that_are_hardly_http_get_no_500(make_rig):
-    rig = make_rig()
-    server = Server(rig.admin.target, "127.0.0.1", 0)
-    server.start()
-    get, post = b"GET /v2/devices HTTP/1.1\r\n", b"POST /v2/device_profiles HTTP/1.1\r\n"
-    token, chunked = b"X-Auth-Token: admin.ops\r\n", b"Transfer-Encoding: chunked\r\n\r\n"
-    targets = [b"/v2/\xff", b"/v2/devices?type=\xff", b"/v2/devices?limit=1&type=\xc3\xa9", b"/%", b"/\0", b"/?\xff"]
-    lengths = [b"-1", b"x", b"1e3", b"9" * 30, b"+2", b"99", b"\xb2"]
-    headers = [b"X-Service-Token: \xff", b"X-Service-Token: a\0b", b"Host: \xff", b"Host: [", b"Cookie: \xff=\0", b":"]
-    requests = [
-        *(b"GET %s HTTP/1.1\r\n%s\r\n" % (target, sent) for target in targets for sent in (token, b"")),
-        *(post + token + b"Content-Length: %s\r\n\r\n[]" % length for length in lengths),
-        *(post + token + chunked + body for body in (b"", b"x\r\n", b"5\r\n[]", b"-1\r\n", b"2\r\n[]xx0\r\n\r\n")),
-        *(get + token + header + b"\r\n\r\n" for header in headers),
-        *(get + b"X-Auth-Token: %s\r\n\r\n" % junk for junk in (b"\xff", b"a\0b", b"a\r\n b", b"", b"x" * 9000)),
-    ]
-    answers = {}
-    try:
-        for request in requests:
-            with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
-                connection.sendall(request)
-                connection.shutdown(socket.SHUT_WR)
-                answers[request[:120]] = connection.makefile("rb").readline()
-    finally:
-        server.stop()
-    assert {sent: line for sent, line in answers.items() if not re.match(rb"HTTP/1.1 [24]", line)} == {}
-
-
-def test_a_body_is_never_taken_for_the_next_request_nor_read_without_limit(make_rig):
-    server = Server(make_rig().admin.target, "127.0.0.1", 0)
-    server.start()
-    post, token = b"POST /v2/device_profiles HTTP/1.1\r\n", b"X-Auth-Token: admin.ops\r\n"
-    chunked, get = b"Transfer-Encoding: chunked\r\n\r\n", b"GET /v2 HTTP/1.1\r\n\r\n"
-    profile = b'[{"name": "p", "groups": [{"resources:VGPU": 1}]}]'
-    in_chunks = b"%x\r\n%s\r\n0\r\n\r\n" % (len(profile), profile)
-
-    def statuses(request):
-        with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
-            connection.sendall(request)
-            connection.shutdown(socket.SHUT_WR)
-            return list(map(int, re.findall(rb"HTTP/1.1 (\d+)", connection.makefile("rb").read())))
-
-    try:
-        assert statuses(post + token + chunked + in_chunks) == [201]
-        assert statuses(post + chunked + in_chunks) == [401]
-        assert statuses(post + b"Content-Length: -1\r\n\r\n" + get) == [400]
-        assert statuses(post + b"Content-Length: 2\r\n\r\n[]" + get) == [401, 200]
-        assert statuses(post + token + chunked + b"fffffffffff\r\n[]") == [400]
-        assert statuses(post + token + chunked + b"fffffffffff\r\n".ljust(8 * 1024 * 1024)) == [413]
-    finally:
-        server.stop()

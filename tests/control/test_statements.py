@@ -91,7 +91,11 @@ def test_statement_counts(rig):
         return result
 
     for route in ROUTES:
-        default = usual.get(route.shape[0]) if route.shape else None, "", image if "program" in route.path else None
+        default = (
+            usual.get(route.path.removeprefix("/v2/").partition("/")[0]),
+            "",
+            image if "program" in route.path else None,
+        )
         name, query, body = calls.get((route.method, route.path), default)
         path = route.path.format_map(dict.fromkeys(route.names, name)) + query
         caller = rig.nova if route.path.startswith(ARQS) and "release" not in path else rig.admin

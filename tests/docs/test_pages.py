@@ -8,10 +8,10 @@ import pytest
 from docutils import nodes
 
 from accelsvc.agent import devicefile
-from accelsvc.api import decoding, policy, versions
+from accelsvc.api import decoding, policy, versions, waiting
 from accelsvc.api.handlers import attributes, bind
 from accelsvc.api.routes import ROUTES
-from accelsvc.model import inventory, profiles
+from accelsvc.model import errors, inventory, profiles
 from tests.docs import pages
 
 every_page = pytest.mark.parametrize("path", pages.ALL, ids=lambda path: str(path.relative_to(pages.ROOT)))
@@ -69,11 +69,25 @@ def test_the_api_page_has_every_route_with_its_rule():
     ]
 
 
+def test_the_api_page_has_every_error_code_with_its_status():
+    rows = pages.rows(pages.page("api").ids["errors"].next_node(nodes.tbody))
+    stated = {f"accelerator.{code}": int(status) for status, code, _ in rows}
+    assert sorted(stated) == sorted(errors.Code)
+    for error in vars(errors).values():
+        if isinstance(error, type) and issubclass(error, errors.Error):
+            assert stated[error.code] == error.status, error
+
+
 def test_the_api_page_has_the_limits_of_the_code():
     stated = dict(pages.rows(pages.page("api").ids["limits"]))
     for what, most in {
         "bytes in a body": decoding.MAX_BODY,
         "keys in a query": decoding.MAX_QUERY_KEYS,
+        "bytes in the headers": decoding.MAX_HEADERS,
+        "binds that wait, in one process": waiting.MAX_FOR_HOST,
+        "availability calls, in one process": waiting.MAX_FOR_PLACEMENT,
+        "unfinished bodies, in one process": waiting.MAX_FOR_BODY,
+        "those of one user": waiting.MAX_FOR_BODY_PER_USER,
         "groups in a profile": profiles.MAX_GROUPS,
         "keys in a group": profiles.MAX_KEYS,
         "ARQs from one profile": profiles.MAX_ARQS,

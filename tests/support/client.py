@@ -44,6 +44,10 @@ class Reply:
     def fault(self):
         return json.loads(self.json["error_message"])["faultstring"]
 
+    @property
+    def code(self):
+        return json.loads(self.json["error_message"])["code"]
+
 
 @dataclass(frozen=True)
 class Client:

@@ -145,7 +145,9 @@ class Process:
 
     def workers(self):
         pid = self._running_pid()
-        return set(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        # Python's multiprocessing has one more child, which serves nothing.
+        return {int(child) for child in children if b"resource_tracker" not in _command_line(child)}
 
     @contextmanager
     def down(self):
@@ -174,6 +176,10 @@ def start_all(*processes):
         process.launch()
     for process in processes:
         process.start()
+
+
+def _command_line(pid):
+    return Path(f"/proc/{pid}/cmdline").read_bytes()
 
 
 def _start_time(pid):
