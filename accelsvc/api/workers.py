@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from wsgiref.types import WSGIApplication
 
@@ -47,7 +48,7 @@ class Workers:
             http1_settings=HTTP1Settings(header_read_timeout=1000 * IDLE_SECONDS, max_buffer_size=decoding.MAX_HEADERS),
             workers=conf.api.workers,
             blocking_threads=THREADS,
-            backpressure=THREADS,
+            backpressure=4 * THREADS,  # a burst queues for the threads; only beyond this does Granian answer 503
             respawn_failed_workers=True,
             workers_kill_timeout=DRAIN_SECONDS,
             log_level=LogLevels.error,
@@ -59,13 +60,16 @@ class Workers:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # idle clients soon use up the usual 1024
         # Granian's own answer to SIGHUP is new workers, which drops connections and cannot keep the old options.
-        self._server.on_startup(lambda: signal.signal(signal.SIGHUP, self._reload))
+        # The workers inherit the block, so one that is still starting gets the signal when it is ready.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+        _on_each_sighup(self._reload)
         self._server.serve(target_loader=partial(_start_worker, load), wrap_loader=False)
 
-    def _reload(self, *_: object) -> None:
+    def _reload(self) -> None:
         config.reload(self._conf)
         for worker in multiprocessing.active_children():
-            if worker.pid:
+            assert worker.pid
+            with suppress(ProcessLookupError):
                 os.kill(worker.pid, signal.SIGHUP)
 
 
@@ -82,11 +86,20 @@ def _free_address(conf: cfg.ConfigOpts) -> tuple[str, int]:
 
 
 def _start_worker(load: Loader) -> WSGIApplication:
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, name="parent", daemon=True).start()
     conf, application = load()
-    signal.signal(signal.SIGHUP, lambda *_: config.reload(conf))
+    _on_each_sighup(lambda: config.reload(conf))
     return application
+
+
+def _on_each_sighup(action: Callable[[], None]) -> None:
+    """The signal must be blocked in every thread."""
+
+    def wait() -> None:
+        while signal.sigwait([signal.SIGHUP]):
+            action()
+
+    threading.Thread(target=wait, name="reload", daemon=True).start()
 
 
 def _end_with_parent() -> None:

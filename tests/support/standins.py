@@ -57,13 +57,13 @@ class Keystone(StandIn):
             if project == "system"
             else {"project": {"id": project, "name": project, "domain": domain}}
         )
-        endpoints = [{"interface": name, "url": f"{self.url}/v3"} for name in ("public", "internal")]
+        endpoints = [{"id": name, "interface": name, "url": f"{self.url}/v3"} for name in ("public", "internal")]
         details = {
             "methods": ["password"],
             "expires_at": (datetime.now(UTC) + timedelta(days=1)).isoformat(),
             "user": {"id": role, "name": role, "domain": domain},
             "roles": [{"id": name, "name": name} for name in ROLES[role].split(",")],
-            "catalog": [{"type": "identity", "endpoints": endpoints}],
+            "catalog": [{"id": "keystone", "name": "keystone", "type": "identity", "endpoints": endpoints}],
         }
         return 200, {"token": details | scope, "_": {"X-Subject-Token": token}}
 
