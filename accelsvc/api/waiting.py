@@ -18,7 +18,7 @@ _BACKOFF = Backoff(first=0.02, longest=0.25)
 # The more requests wait, the less often each retries, so that together they keep to this rate.
 RETRIES_PER_SECOND = 50
 # In one process, however many threads it has.
-MAX_RUNNING = 16  # more would only fight over Python's lock and the database's connections
+MAX_RUNNING = 48  # more would only fight over Python's lock and the database's connections
 MAX_FOR_HOST, MAX_FOR_PLACEMENT = 256, 64
 MAX_FOR_BODY, MAX_FOR_BODY_PER_USER = 512, 256
 

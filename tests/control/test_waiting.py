@@ -55,6 +55,17 @@ def test_threads_are_left_when_every_room_is_full(threads):
     assert threads - taken >= max(1, threads // 8)
 
 
+def test_a_request_gives_up_its_turn_to_run_only_while_it_waits():
+    rooms = waiting.WaitingRooms(workers.THREADS)
+    for _ in range(waiting.MAX_RUNNING):
+        rooms.running.acquire()
+    for room in (rooms.for_host, rooms.for_placement, rooms.for_body):
+        with room.enter():
+            assert rooms.running.acquire(blocking=False)
+            rooms.running.release()
+        assert not rooms.running.acquire(blocking=False)
+
+
 def test_many_that_wait_retry_one_at_a_time_and_at_a_bounded_rate():
     room, alone, mine, retries = waiting.WaitingRoom("a host", 100), threading.Lock(), threading.local(), []
 
