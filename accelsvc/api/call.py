@@ -45,9 +45,9 @@ class Call:
         return None if self.is_admin else self.caller.project_id
 
     @property
-    def up_since(self) -> datetime:
-        """A host that has not reported since then is down."""
-        return clock.after(-self.runtime.conf.conductor.host_down_after)
+    def host_down_after(self) -> float:
+        """A host that has been silent for this many seconds is down."""
+        return float(self.runtime.conf.conductor.host_down_after)
 
     @property
     def who(self) -> str:

@@ -4,7 +4,19 @@ from typing import Any
 
 from accelsvc.api import openapi
 from accelsvc.api.call import Call
-from accelsvc.api.handlers import arqs, attributes, bind, deployables, devices, discovery, fleet, hosts, profiles
+from accelsvc.api.handlers import (
+    arqs,
+    attributes,
+    bind,
+    deployables,
+    devices,
+    discovery,
+    explanation,
+    hosts,
+    profiles,
+    stats,
+    usage,
+)
 from accelsvc.api.route import Route
 from accelsvc.api.versions import FLEET
 
@@ -36,7 +48,7 @@ ROUTES = [
     Route("POST", "/v2/accelerator_requests/{uuid}/release", arqs.release, "arq:release", 204, FLEET),
     Route("GET", "/v2/devices", devices.index, "device:get_all"),
     Route("GET", "/v2/devices/{uuid}", devices.show, "device:get_one"),
-    Route("GET", "/v2/devices/{uuid}/explanation", fleet.explain, "device:explain", 200, FLEET),
+    Route("GET", "/v2/devices/{uuid}/explanation", explanation.show, "device:explain", 200, FLEET),
     Route("POST", "/v2/devices/{uuid}/disable", devices.disable, "device:disable", 204),
     Route("POST", "/v2/devices/{uuid}/enable", devices.enable, "device:enable", 204),
     Route("POST", "/v2/devices/{uuid}/clear", devices.clear, "device:clear", 204, FLEET),
@@ -54,9 +66,9 @@ ROUTES = [
     Route("POST", "/v2/hosts/{name}/rescan", hosts.rescan, "host:rescan", 202, FLEET),
     Route("POST", "/v2/hosts/{name}/disable", hosts.disable, "host:disable", 204, FLEET),
     Route("POST", "/v2/hosts/{name}/enable", hosts.enable, "host:enable", 204, FLEET),
-    Route("GET", "/v2/capacity", fleet.capacity, "device:get_all", 200, FLEET),
-    Route("GET", "/v2/usage", fleet.usage, "usage:get_all", 200, FLEET),
+    Route("GET", "/v2/capacity", stats.capacity, "device:get_all", 200, FLEET),
+    Route("GET", "/v2/usage", usage.index, "usage:get_all", 200, FLEET),
     # No microversion: the programs that read these send none.
-    Route("GET", "/v2/metrics", fleet.scrape, "metrics:get"),
+    Route("GET", "/v2/metrics", stats.scrape, "metrics:get"),
     Route("GET", "/v2/openapi.json", document, "openapi:get"),
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -10,17 +10,7 @@ from oslo_config import cfg
 
 from accelsvc.clients.session import Refused, Service
 from accelsvc.model import names
-from accelsvc.model.records import Allocation, Inventory, Provider
-
-
-@dataclass(frozen=True, slots=True)
-class Node:
-    """A provider as lists show it."""
-
-    uuid: str
-    name: str
-    generation: int
-    parent_provider_uuid: str | None = None
+from accelsvc.model.placement import Allocation, Inventory, Node, Provider
 
 
 def is_race(error: Refused) -> bool:
@@ -42,8 +32,11 @@ class Placement:
     def read(self, node: Node) -> Provider:
         if node.generation == 0:
             return Provider()
-        traits = self._request("GET", f"/resource_providers/{node.uuid}/traits")["traits"]
-        return Provider(node.generation, self.inventories(node.uuid), frozenset(traits), self.allocations(node.uuid))
+        uuid = node.uuid
+        return Provider(node.generation, self.inventories(uuid), self.traits(uuid), self.allocations(uuid))
+
+    def traits(self, uuid: str) -> frozenset[str]:
+        return frozenset(self._request("GET", f"/resource_providers/{uuid}/traits")["traits"])
 
     def inventories(self, uuid: str) -> dict[str, Inventory]:
         found = self._request("GET", f"/resource_providers/{uuid}/inventories")["inventories"]
@@ -94,25 +87,21 @@ class Placement:
         )
         return replace(provider, generation=reply["resource_provider_generation"], inventories=inventories)
 
-    def reshape(self, changes: Mapping[str, tuple[Provider, dict[str, Inventory]]]) -> dict[str, Provider]:
-        """The inventories of many providers in one call, which needs the `service` role."""
-        inventories = {
-            uuid: {"resource_provider_generation": provider.generation, "inventories": wanted}
-            for uuid, (provider, wanted) in changes.items()
-        }
-        self._defining(
-            (
-                f"/resource_classes/{name}"
-                for old, new in changes.values()
-                for name in new.keys() - old.inventories.keys()
-            ),
-            lambda: self._request("POST", "/reshaper", {"inventories": inventories, "allocations": {}}),
-        )
-        # It writes each inventory twice and does not say so. A wrong guess costs one more read.
-        return {
-            uuid: replace(provider, generation=provider.generation + 2, inventories=wanted)
-            for uuid, (provider, wanted) in changes.items()
-        }
+    def set_many_inventories(
+        self, actual: Mapping[str, Provider], wanted: Mapping[str, dict[str, Inventory]]
+    ) -> dict[str, Provider | Refused]:
+        """By UUID: each wanted provider as it then is, or Placement's refusal. One call, unless that is refused."""
+        if len(wanted) > 1:
+            # One bad provider fails the whole call, and so does a user without the `service` role.
+            with suppress(Refused):
+                return dict(self._reshape(actual, wanted))
+        results: dict[str, Provider | Refused] = {}
+        for uuid, inventories in wanted.items():
+            try:
+                results[uuid] = self.set_inventories(uuid, actual[uuid], inventories)
+            except Refused as error:
+                results[uuid] = error
+        return results
 
     def has_candidates(self, query: Mapping[str, str]) -> bool:
         return bool(self._request("GET", "/allocation_candidates", **query, limit=1)["allocation_requests"])
@@ -126,6 +115,24 @@ class Placement:
                 raise
             return False
         return True
+
+    def _reshape(
+        self, actual: Mapping[str, Provider], wanted: Mapping[str, dict[str, Inventory]]
+    ) -> dict[str, Provider]:
+        body = {
+            uuid: {"resource_provider_generation": actual[uuid].generation, "inventories": inventories}
+            for uuid, inventories in wanted.items()
+        }
+        classes = {name for uuid, new in wanted.items() for name in new.keys() - actual[uuid].inventories.keys()}
+        self._defining(
+            (f"/resource_classes/{name}" for name in classes),
+            lambda: self._request("POST", "/reshaper", {"inventories": body, "allocations": {}}),
+        )
+        # Placement raises each generation by two here, and does not say so. A wrong guess costs one more read.
+        return {
+            uuid: replace(actual[uuid], generation=actual[uuid].generation + 2, inventories=inventories)
+            for uuid, inventories in wanted.items()
+        }
 
     def _defining(self, paths: Iterable[str], write: Callable[[], Any]) -> Any:
         """Make the custom traits or classes that `write` needs, and again if they were deleted since."""

@@ -9,7 +9,7 @@ from oslo_config import cfg
 
 from accelsvc.clients import session
 from accelsvc.clients.nova import Nova
-from accelsvc.common import clock, config, metrics, service
+from accelsvc.common import config, metrics, service
 from accelsvc.conductor.service import Conductor
 from accelsvc.db import engine, schema, stats
 from accelsvc.rpc.transport import Bus
@@ -53,7 +53,7 @@ def _serve_metrics(conf: cfg.ConfigOpts, db: engine.Database) -> None:
     options = conf.conductor
     if options.metrics_port is None:
         return
-    registry = metrics.registry(lambda: db.run(stats.snapshot, clock.after(-options.host_down_after)))
+    registry = metrics.registry(lambda: db.run(stats.snapshot, options.host_down_after))
     try:
         prometheus_client.start_http_server(options.metrics_port, options.metrics_host_ip, registry)
     except OSError as error:

@@ -23,6 +23,7 @@ from accelsvc.common import config, service
 from accelsvc.conductor.service import Conductor
 from accelsvc.db import schema
 from accelsvc.db.engine import Database
+from accelsvc.model import names
 from accelsvc.model.errors import ConfigError
 from accelsvc.rpc import wire
 
@@ -151,7 +152,9 @@ def _listen(application: WSGIApplication, option: str, port: int) -> Server:
 
 
 def _make_root(placement: Placement, name: str) -> None:
-    """As nova-compute would."""
+    """As a nova-compute with accelsvc's driver would, so that every kind of device is offered."""
     root = placement.root(name) or placement.create(str(uuid4()), name, None)
     provider = placement.read(root)
-    placement.set_traits(root.uuid, provider, provider.traits | {"COMPUTE_ACCELERATORS", "OWNER_NOVA"})
+    placement.set_traits(
+        root.uuid, provider, provider.traits | {"COMPUTE_ACCELERATORS", names.NOVA_OWNER_TRAIT, names.NOVA_DRIVER_TRAIT}
+    )

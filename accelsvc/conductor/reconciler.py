@@ -1,214 +1,158 @@
-"""Makes Placement show one host as the database has it. It takes a host, never a message's content."""
+"""Makes Placement show one host as the database has it: read both, make a plan, apply it.
+
+It is given a host, never a message's content, so wake-ups may be lost, repeated or late.
+"""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from oslo_config import cfg
 
-from accelsvc.clients.placement import Placement, is_race
-from accelsvc.clients.session import Refused
+from accelsvc.clients.placement import Placement
 from accelsvc.common import clock, context
-from accelsvc.conductor.aftermath import Aftermath
-from accelsvc.conductor.tree import Tree
-from accelsvc.db import devices, hosts, worklist
-from accelsvc.db.engine import Database, Row
-from accelsvc.model import providers
+from accelsvc.common.backoff import Backoff
+from accelsvc.conductor import applier
+from accelsvc.conductor.tree_reader import TreeReader
+from accelsvc.db import devices, worklist
+from accelsvc.db.engine import Database
+from accelsvc.model import obstacles, reconcile_plan
 from accelsvc.model.errors import Unavailable
-from accelsvc.model.records import Deployable, Hold, HoldState, Inventory, Provider, StoredDevice
+from accelsvc.model.host import Host, is_recent
+from accelsvc.model.obstacles import Obstacle
+from accelsvc.model.placement import ProviderTree
+from accelsvc.model.reconcile_plan import Circumstances
 from accelsvc.rpc.notifier import Notifier
 
 LOG = logging.getLogger(__name__)
 
-# A lease only saves work. If two conductors do overlap, generations and revisions keep the result right.
-LEASE_SECONDS = 10
-LONGEST_PAUSE = 8
+AFTER_FAILURE = Backoff(first=0.5, longest=8)
 MOST_PASSES = 4  # in a row, for one host
-# A bind waits longer than this for a place to be cleaned, so for this long the place can still be promised.
-# Without it, a boot just after a delete would find its only card reserved.
-CLEANING_GRACE = timedelta(seconds=2)
-LONGEST_NUDGE = timedelta(seconds=60)
+# This often, a verification trusts nothing that it remembers of Placement.
+FULL_READ_SECONDS = 86400
 
 
-class Reconciler:
-    def __init__(self, conf: cfg.ConfigOpts, db: Database, placement: Placement, notifier: Notifier) -> None:
-        self.conf, self.db, self.placement, self.notifier = conf, db, placement, notifier
+@dataclass
+class _Outcome:
+    """Of one pass over one host."""
 
-    def converge(self, host_id: int) -> None:
-        for _ in range(MOST_PASSES):
-            if not self.reconcile(host_id):
-                return
-
-    def reconcile(self, host_id: int) -> bool:
-        """Returns whether the host needs another pass at once."""
-        host = self.db.run(worklist.lease, host_id, LEASE_SECONDS)
-        if host is None:
-            return False
-        work = _Pass(self, host)
-        try:
-            work.run()
-        except Unavailable as error:
-            work.fail(str(error))
-        except Exception:
-            LOG.exception("Host %s could not be reconciled", host.name)
-            work.fail("the conductor failed on this host; its log has the cause")
-        work.finish()
-        context.resume(None)
-        return work.aftermath.again and not work.failed
-
-
-class _Pass:
-    """Looks at the devices that have changed, or at all when the host's verification is due."""
-
-    def __init__(self, reconciler: Reconciler, host: Row) -> None:
-        self.db, self.placement, self.notifier = reconciler.db, reconciler.placement, reconciler.notifier
-        self.host, self.now, options = host, clock.now(), reconciler.conf.conductor
-        self.is_up = bool(host.last_seen_at and host.last_seen_at > clock.after(-options.host_down_after))
-        self.verifying = host.verify_at <= self.now
-        self.aftermath = Aftermath(
-            verify_at=clock.after(options.verify_interval) if self.verifying else host.verify_at,
-            forget_after=timedelta(seconds=0 if host.deleted else options.forget_after),
-            forget_everything=host.deleted,
-        )
-        self.problems: list[str] = []
-        self.failed = False
+    verify_at: datetime
+    problems: list[str] = field(default_factory=list)
+    failed: bool = False
+    again: bool = False
+    read_all: bool = False
 
     def fail(self, problem: str) -> None:
         self.problems.append(problem)
         self.failed = True
 
-    def run(self) -> None:
-        # Placement first: a write with these generations then rests on stored state that is at least as new.
-        tree, blocked = self._claim(Tree.find(self.placement, self.host.root_names, self.host.root_uuid))
-        stored = self.db.run(devices.of_host, self.host.id)
-        if tree:
-            ours = {deployable.rp_uuid for device in stored for deployable in device.deployables}
-            for name in tree.retire_strays(ours):
-                self.problems.append(f"provider {name} has allocations, but the database does not know it")
-            rivals = tree.rivals(ours)
-            stored = [self._block(d, providers.rivalry(tree.root.name, d.facts, rivals)) for d in stored]
-        else:
-            stored = [self._block(device, blocked) for device in stored]
 
-        # A replaced card goes first, as it gives up its provider's name.
-        chosen = sorted((d for d in stored if self._needs_work(d, tree)), key=lambda device: not device.replaced)
-        context.resume(next((device.request_id for device in chosen if device.dirty), None))
-        if tree:
-            self._publish(tree, chosen)
-        self.aftermath.settle(self.db, self.placement, stored, chosen)
-        self._nudge_agent(chosen)
-        if self.host.deleted:
-            self.db.run(hosts.delete_if_empty, self.host.id)
+def circumstances(conf: cfg.ConfigOpts, host: Host) -> Circumstances:
+    now, options = clock.now(), conf.conductor
+    return Circumstances(
+        now=now,
+        forget_after=timedelta(seconds=0 if host.deleted else options.forget_after),
+        orphan_grace=timedelta(seconds=options.orphan_grace),
+        agent_is_up=is_recent(host.last_seen_at, options.host_down_after, now),
+        host_deleted=host.deleted,
+    )
 
-    def finish(self) -> None:
-        host, problems = self.host, tuple(self.problems)
-        if problems != host.problems:
-            LOG.log(
-                logging.WARNING if problems else logging.INFO,
-                "Host %s: %s",
-                host.name,
-                "; ".join(problems) or "in sync",
-            )
-        failures = host.failures + 1 if self.failed else 0
-        pause = min(0.25 * 2 ** min(failures, 10), LONGEST_PAUSE) if failures else 0
-        verify_at = self.now if self.failed else self.aftermath.verify_at
-        outcome = {"problems": problems, "synced": not self.failed, "failures": failures}
-        self.db.run(worklist.end_lease, host, verify_at, busy_until=clock.after(pause), **outcome)
 
-    def _claim(self, tree: Tree | None) -> tuple[Tree | None, str | None]:
-        """The tree if it is this host's to write, or else why no device of the host may be bound."""
-        host = self.host
-        if tree is None:
-            self.fail(f"Placement has no root provider named {' or '.join(host.root_names)}; is nova-compute up?")
-            if host.root_name and host.root_name not in host.root_names:
-                self.db.run(hosts.update, host.id, root_name=None, root_uuid=None)
-            return None, None
-        if (tree.root.name, tree.root.uuid) == (host.root_name, host.root_uuid):
-            return tree, None
-        holder = self.db.transact(hosts.claim_root, host.id, tree.root.name, tree.root.uuid)
-        if holder is None:
-            self.verifying = True
-            return tree, None
-        self.fail(f"root provider {tree.root.name} already belongs to the agent {holder}")
-        return None, self.problems[-1]
+class Reconciler:
+    def __init__(self, conf: cfg.ConfigOpts, db: Database, placement: Placement, notifier: Notifier) -> None:
+        self._conf, self._db, self._placement, self._notifier = conf, db, placement, notifier
 
-    def _block(self, device: StoredDevice, reason: str | None) -> StoredDevice:
-        if reason == device.blocked:
-            return device
-        self.db.transact(devices.touch, device.id, blocked=reason)
-        self.aftermath.again = True
-        return replace(device, blocked=reason, dirty=True)
+    def converge(self, host_id: int) -> None:
+        """Reconcile a host until it needs no more, or has had `MOST_PASSES`."""
+        for _ in range(MOST_PASSES):
+            if not self.reconcile(host_id):
+                return
 
-    def _needs_work(self, device: StoredDevice, tree: Tree | None) -> bool:
-        lost = any(tree and deployable.rp_uuid not in tree.children for deployable in device.deployables)
-        return self.verifying or device.dirty or lost
+    def reconcile(self, host_id: int) -> bool:
+        """One pass over the devices that have changed, or over all when the host's verification is due.
 
-    def _publish(self, tree: Tree, chosen: list[StoredDevice]) -> None:
-        pending: dict[str, tuple[Provider, dict[str, Inventory]]] = {}
-        owners = {}
-        for device in chosen:
-            for deployable in device.deployables:
-                owners[deployable.rp_uuid] = device
-                try:
-                    actual = self._publish_traits(tree, device, deployable)
-                except Refused as error:
-                    self._refused(device, error)
-                    continue
-                wanted = providers.inventories(device, deployable, actual, self._about_to_be_clean(device))
-                if wanted != actual.inventories:
-                    pending[deployable.rp_uuid] = actual, wanted
-        # Inventories come last, so that nothing can be scheduled before its traits are right.
-        for uuid, result in tree.set_inventories(pending).items():
-            if isinstance(result, Refused):
-                self._refused(owners[uuid], result)
-            else:
-                self.aftermath.actual[uuid] = result
-
-    def _publish_traits(self, tree: Tree, device: StoredDevice, deployable: Deployable) -> Provider:
-        uuid, name = deployable.rp_uuid, providers.name(tree.root.name, device, deployable)
-        actual = tree.read(deployable)
-        actual = tree.ensure(uuid, name) or actual
-        assert actual
-        own = providers.own_traits(device, deployable, actual)
-        wanted = providers.traits(device, deployable, actual)
+        Returns whether the host needs another pass at once. Does nothing while another conductor has the host.
+        """
+        interval = self._conf.conductor.verify_interval
+        host = self._db.run(worklist.lease, host_id, interval)
+        if host is None:
+            return False
+        verify = host.verify_at <= clock.now()
+        outcome = _Outcome(clock.after(interval) if verify else host.verify_at)
         try:
-            if wanted != actual.traits:
-                actual = self.placement.set_traits(uuid, actual, wanted)
-            self.aftermath.note(deployable, name=name, published_traits=own)
-        except Refused as error:
-            # A trait that Placement will not take must not keep a disabled device on offer.
-            if is_race(error) or not actual.inventories or not actual.traits.issuperset(deployable.offer.traits):
-                raise
-            self._refused(device, error)
-        self.aftermath.actual[uuid] = actual
-        return actual
+            self._run_pass(host, verify, outcome)
+        except Unavailable as error:
+            outcome.fail(str(error))
+        except Exception:
+            LOG.exception("Host %s could not be reconciled", host.name)
+            outcome.fail("the conductor failed on this host; its log has the cause")
+        self._end_pass(host, outcome)
+        context.resume(None)
+        return outcome.again and not outcome.failed
 
-    def _refused(self, device: StoredDevice, error: Refused) -> None:
-        self.aftermath.unfinished.add(device.id)
-        if is_race(error):
-            self.aftermath.again = True
+    def _run_pass(self, host: Host, verify: bool, outcome: _Outcome) -> None:
+        reader = TreeReader.find(self._placement, host)
+        contested = self._claim_root(host, reader, outcome)
+        stored = self._db.run(devices.of_host, host.id)
+        context.resume(next((device.request_id for device in stored if device.dirty), None))
+        if reader and not contested:
+            verify |= reader.root.uuid != host.root_uuid
+            afresh = verify and not is_recent(host.full_read_at, FULL_READ_SECONDS, clock.now())
+            reading = reader.read(stored, verify, afresh)
+            tree, to_check = reading.tree, reading.to_check
+            self._remember_root_traits(host, tree)
         else:
-            self.fail(f"device {device.facts.address}: {error}")
+            tree, to_check, afresh = None, {device.id: contested for device in stored}, False
 
-    def _about_to_be_clean(self, device: StoredDevice) -> set[str]:
-        return {
-            hold.uuid
-            for hold, released_at in _cleaning(device)
-            if self.is_up and not (hold.one_time or hold.unallocated) and self.now < released_at + CLEANING_GRACE
-        }
+        plan = reconcile_plan.plan(stored, to_check, tree, circumstances(self._conf, host))
+        outcome.problems += plan.problems
+        result = applier.apply(plan, tree.root if tree else None, self._placement, self._db)
 
-    def _nudge_agent(self, chosen: list[StoredDevice]) -> None:
-        """Its wake-up may have been lost. Try again, ever more rarely, while a place waits for it."""
-        ages = [self.now - released_at for device in chosen for _, released_at in _cleaning(device)]
-        if not ages or not self.is_up:
-            return
-        for age in ages:
-            self.aftermath.verify_by(
-                self.now + (CLEANING_GRACE - age if age < CLEANING_GRACE else min(age, LONGEST_NUDGE))
-            )
-        if max(ages) >= CLEANING_GRACE:
-            self.notifier.wake(conductor=False, agents=[self.host.name])
+        for refusal in result.refusals:
+            outcome.fail(refusal)
+        outcome.again, outcome.read_all = result.again, afresh and not result.unfinished
+        if recheck_at := clock.now() if result.unfinished else plan.recheck_at:
+            outcome.verify_at = min(outcome.verify_at, recheck_at)
+        if plan.wake_agent:
+            self._notifier.wake(conductor=False, agents=[host.name])
+        if host.deleted:
+            self._db.run(worklist.delete_if_empty, host.id)
 
+    def _claim_root(self, host: Host, reader: TreeReader | None, outcome: _Outcome) -> Obstacle | None:
+        """A root provider belongs to one host. If another has this one, returns what blocks all of our devices."""
+        if reader is None:
+            outcome.fail(f"Placement has no root provider named {' or '.join(host.root_names)}; is nova-compute up?")
+            if host.root_name and host.root_name not in host.root_names:
+                self._db.run(worklist.give_up_root, host.id)
+            return None
+        root = reader.root
+        if root.name == host.root_name and root.uuid == host.root_uuid:
+            return None
+        if holder := self._db.transact(worklist.claim_root, host.id, root):
+            contested = obstacles.contested_root(root.name, holder)
+            outcome.fail(str(contested))
+            return contested
+        return None
 
-def _cleaning(device: StoredDevice) -> list[tuple[Hold, datetime]]:
-    return [(hold, hold.released_at) for hold in device.holds if hold.state is HoldState.CLEANING and hold.released_at]
+    def _remember_root_traits(self, host: Host, tree: ProviderTree) -> None:
+        traits = tree.root_traits
+        if traits is not None and (traits != host.root_traits or tree.root.generation != host.root_generation):
+            self._db.run(worklist.remember_root_traits, host.id, tree.root.generation, traits)
+            if obstacles.has_our_driver(traits) != obstacles.has_our_driver(host.root_traits):
+                # The agent prepares unmanaged places only for a Nova that can attach them.
+                self._notifier.wake(conductor=False, agents=[host.name])
+
+    def _end_pass(self, host: Host, outcome: _Outcome) -> None:
+        problems = tuple(outcome.problems)
+        if problems != host.problems:
+            level = logging.WARNING if problems else logging.INFO
+            LOG.log(level, "Host %s: %s", host.name, "; ".join(problems) or "in sync")
+        failures = host.failures + 1 if outcome.failed else 0
+        result = worklist.PassResult(
+            problems=problems,
+            failures=failures,
+            verify_at=clock.now() if outcome.failed else outcome.verify_at,
+            idle_at=clock.after(AFTER_FAILURE.after(failures)),
+            read_all=outcome.read_all,
+        )
+        self._db.run(worklist.end_lease, host, result)

@@ -10,7 +10,7 @@ from oslo_config import cfg
 
 from accelsvc.clients.placement import Placement
 from accelsvc.common import clock
-from accelsvc.model.records import Provider
+from accelsvc.model.placement import Provider
 
 TRAIT = "CUSTOM_ACCEL_RETIRED"
 # The name holds the time, so nothing else has to remember these providers.

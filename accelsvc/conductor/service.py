@@ -25,7 +25,7 @@ POLL_SECONDS = 1  # what a lost wake-up costs
 
 class Conductor:
     def __init__(self, conf: cfg.ConfigOpts, db: Database, agents: Waker, nova: Nova | None) -> None:
-        self._db, self._agents = db, agents
+        self._conf, self._db, self._agents = conf, db, agents
         placement = Placement(conf)
         self._notifier = notifier = Notifier(conf, self, "accelsvc-conductor")
         self.intake = Intake(conf, db, notifier)
@@ -58,14 +58,14 @@ class Conductor:
 
     def wake_conductor(self) -> None:
         with self._lock:
-            self._behind |= bool(self._queued)  # the news may be of a host that is in hand
+            self._behind |= bool(self._queued)  # the change may be to a host that a worker has read already
         self._dispatcher.wake()
 
     def wake_agent(self, host: str) -> None:
         self._agents.wake_agent(host)
 
     def _dispatch(self) -> None:
-        due = self._db.run(worklist.due, BACKLOG)
+        due = self._db.run(worklist.due, BACKLOG, self._conf.conductor.verify_interval)
         with self._lock:
             fresh = [host for host in due if host not in self._queued][: BACKLOG - len(self._queued)]
             self._queued.update(fresh)

@@ -1,32 +1,82 @@
-"""Storing what is taken over from Cyborg, many rows to a statement."""
+"""Storing what is taken over from Cyborg, many rows to a statement.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+Our ids are not known until a batch is stored, so its records name what they belong to by a name or a UUID.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
+from msgspec import Struct, structs
 
 from accelsvc.common import clock
-from accelsvc.db import devices as device_queries
-from accelsvc.db import tables
+from accelsvc.db import bindings, devices, tables
+from accelsvc.db.bindings import NewBinding
 from accelsvc.db.engine import chunks
+from accelsvc.model.inventory import Device, Offer
+from accelsvc.model.placement import Provider
+from accelsvc.model.profiles import Group
 
-Values = dict[str, Any]
+NOT_STORED_YET = 0  # the device id of a binding in a batch; `store` sets the real one, from its `device_uuid`
+
+
+class Imported(Struct, frozen=True, kw_only=True):
+    uuid: str
+    created_at: datetime
+    updated_at: datetime | None
+
+
+class ImportedProfile(Imported, frozen=True, kw_only=True):
+    name: str
+    description: str | None
+    groups: list[Group]
+
+
+class ImportedDevice(Imported, frozen=True, kw_only=True):
+    host_name: str
+    facts: Device
+    disabled: str | None
+
+
+class ImportedDeployable(Imported, frozen=True, kw_only=True):
+    device_uuid: str
+    name: str
+    rp_uuid: str
+    offer: Offer
+    seen: Provider | None
+
+
+class ImportedAttribute(Imported, frozen=True, kw_only=True):
+    deployable_uuid: str
+    key: str
+    value: str
+    by_operator: bool
+
+
+class ImportedArq(Imported, frozen=True, kw_only=True):
+    profile_id: int
+    group_id: int
+    project_id: str | None
+    state: str
+    binding_uuid: str | None = None
+    instance_uuid: str | None = None
 
 
 @dataclass
 class Batch:
-    """Rows that are stored together. As ids are not known yet, a row names what it belongs to by another key."""
+    """What is stored in one transaction."""
 
-    profiles: list[Values] = field(default_factory=list)
-    hosts: list[Values] = field(default_factory=list)
-    devices: list[tuple[str, Values]] = field(default_factory=list)  # with the host's name
-    deployables: list[tuple[str, Values]] = field(default_factory=list)  # with the device's UUID
-    attributes: list[tuple[str, Values]] = field(default_factory=list)  # with the deployable's UUID
-    arqs: list[Values] = field(default_factory=list)
-    bindings: list[Values] = field(default_factory=list)
+    profiles: list[ImportedProfile] = field(default_factory=list)
+    new_hosts: dict[str, str] = field(default_factory=dict)  # the name of each one's root provider, by its own name
+    devices: list[ImportedDevice] = field(default_factory=list)
+    deployables: list[ImportedDeployable] = field(default_factory=list)
+    attributes: list[ImportedAttribute] = field(default_factory=list)
+    arqs: list[ImportedArq] = field(default_factory=list)
+    bindings: list[NewBinding] = field(default_factory=list)
     also_imported: list[str] = field(default_factory=list)  # the UUIDs of what needs no row
-    changed_hosts: list[int] = field(default_factory=list)  # that exist already
+    changed_hosts: list[int] = field(default_factory=list)  # the ids of those that exist already
 
     def __len__(self) -> int:
         return len(self.devices) + len(self.arqs)
@@ -42,38 +92,57 @@ def binding_uuids(conn: sa.Connection, uuids: Sequence[str]) -> set[str]:
 
 
 def store(conn: sa.Connection, batch: Batch) -> None:
-    rows = [*batch.profiles, *batch.arqs, *(row for _, row in batch.deployables)]
-    uuids = [*batch.also_imported, *(row["uuid"] for row in rows)]
+    uuids = [*batch.also_imported, *(item.uuid for item in (*batch.profiles, *batch.arqs, *batch.deployables))]
     # First, so that of two imports at once, one fails before it has written anything else.
     _insert(conn, tables.imported, [{"uuid": uuid} for uuid in uuids])
     for host_id in batch.changed_hosts:
-        # Its agent is asked for its whole inventory again.
+        # Without a digest, its agent is asked for a whole report.
         conn.execute(tables.hosts.update().where(tables.hosts.c.id == host_id).values(digest=None, deleted=False))
-        device_queries.touch_host(conn, host_id)
-    now = clock.now()
-    _insert(conn, tables.profiles, batch.profiles)
-    _insert(conn, tables.hosts, [row | {"verify_at": now, "busy_until": now, "created_at": now} for row in batch.hosts])
-    devices = [(host, row | device_queries.columns(row["facts"]) | {"dirty_since": now}) for host, row in batch.devices]
-    _insert_under(conn, tables.devices.c.host_id, tables.hosts.c.name, devices)
-    _insert_under(conn, tables.deployables.c.device_id, tables.devices.c.uuid, batch.deployables)
-    _insert_under(conn, tables.attributes.c.deployable_id, tables.deployables.c.uuid, batch.attributes)
-    bindings = [(row["device_uuid"], row) for row in batch.bindings]
-    _insert_under(conn, tables.bindings.c.device_id, tables.devices.c.uuid, bindings)
-    _insert(conn, tables.arqs, batch.arqs)
+        devices.lock_of_host(conn, host_id)
+    _insert(conn, tables.profiles, [structs.asdict(profile) for profile in batch.profiles])
+    _insert(conn, tables.hosts, [_host_row(name, root) for name, root in batch.new_hosts.items()])
+
+    host_ids = _ids(conn, tables.hosts.c.name, (device.host_name for device in batch.devices))
+    _insert(conn, tables.devices, [_device_row(device, host_ids[device.host_name]) for device in batch.devices])
+    owners = [item.device_uuid for item in batch.deployables] + [new.device_uuid for new in batch.bindings]
+    device_ids = _ids(conn, tables.devices.c.uuid, owners)
+    _insert(conn, tables.deployables, [_deployable_row(d, device_ids[d.device_uuid]) for d in batch.deployables])
+    deployable_ids = _ids(conn, tables.deployables.c.uuid, (item.deployable_uuid for item in batch.attributes))
+    rows = [structs.asdict(item) | {"deployable_id": deployable_ids[item.deployable_uuid]} for item in batch.attributes]
+    _insert(conn, tables.attributes, rows)
+
+    placed = [
+        replace(new, binding=structs.replace(new.binding, device_id=device_ids[new.device_uuid]))
+        for new in batch.bindings
+    ]
+    bindings.add(conn, placed)
+    _insert(conn, tables.arqs, [structs.asdict(arq) for arq in batch.arqs])
 
 
-def _insert(conn: sa.Connection, table: sa.Table, rows: Sequence[Values]) -> None:
+def _host_row(name: str, root: str) -> dict[str, Any]:
+    times = dict.fromkeys(("verify_at", "busy_until", "created_at"), clock.now())
+    return {"name": name, "hostname": root, "root_name": root, "root_names": (root,), **times}
+
+
+def _device_row(device: ImportedDevice, host_id: int) -> dict[str, Any]:
+    ours = {"host_id": host_id, "adopted": True, "dirty_since": clock.now()}
+    return structs.asdict(device) | devices.columns(device.facts) | ours
+
+
+def _deployable_row(deployable: ImportedDeployable, device_id: int) -> dict[str, Any]:
+    traits = dict.fromkeys(("adopted_traits", "published_traits", "driver_traits"), frozenset(deployable.offer.traits))
+    return (
+        structs.asdict(deployable) | traits | {"device_id": device_id, "total": deployable.offer.total, "adopted": True}
+    )
+
+
+def _insert(conn: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
+    """Keys that are not columns of the table are left out."""
     for some in chunks(rows):
-        conn.execute(table.insert(), some)
+        conn.execute(table.insert(), [{key: value for key, value in row.items() if key in table.c} for row in some])
 
 
-def _insert_under(
-    conn: sa.Connection, reference: sa.Column[Any], key: sa.Column[Any], rows: Sequence[tuple[str, Values]]
-) -> None:
-    ids = _ids(conn, key, list({parent for parent, _ in rows}))
-    _insert(conn, reference.table, [row | {reference.name: ids[parent]} for parent, row in rows])
-
-
-def _ids(conn: sa.Connection, key: sa.Column[Any], values: Sequence[str]) -> dict[str, int]:
+def _ids(conn: sa.Connection, key: sa.Column[Any], values: Iterable[str]) -> dict[str, int]:
     select = sa.select(key, key.table.c.id).where(key.in_(sa.bindparam("values", expanding=True)))
-    return {row[0]: row[1] for some in chunks(values) for row in conn.execute(select, {"values": some})}
+    found = (row for some in chunks(list(set(values))) for row in conn.execute(select, {"values": some}))
+    return {value: row_id for value, row_id in found}  # noqa: C416  a row is not typed as a pair

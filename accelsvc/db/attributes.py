@@ -10,10 +10,12 @@ from oslo_db import exception as db_error
 
 from accelsvc.common import clock
 from accelsvc.db import paging
-from accelsvc.db.engine import Row, chunks
+from accelsvc.db.engine import chunks
+from accelsvc.db.records import columns_of
 from accelsvc.db.tables import attributes, deployables
 from accelsvc.model import names
-from accelsvc.model.errors import Conflict, NotFound
+from accelsvc.model.devices import Attribute
+from accelsvc.model.errors import Code, Conflict, NotFound
 from accelsvc.model.inventory import Offer
 
 TRAIT_KEY = "trait"
@@ -33,15 +35,14 @@ def of(conn: sa.Connection, deployable_ids: Sequence[int], operator_only: bool =
     return found
 
 
-def listing(conn: sa.Connection, filters: Mapping[str, object], page: paging.Page = paging.ALL) -> Sequence[Row]:
-    return paging.fetch(
-        conn, paging.matching(attributes.select(), dict(attributes.c.items()), filters), page, attributes.c.uuid
-    )
+def listing(conn: sa.Connection, filters: Mapping[str, object], page: paging.Page = paging.ALL) -> list[Attribute]:
+    select = paging.matching(sa.select(*columns_of(Attribute, attributes)), dict(attributes.c.items()), filters)
+    return [Attribute(*row) for row in paging.fetch(conn, select, page, attributes.c.uuid)]
 
 
-def get(conn: sa.Connection, uuid: str) -> Row:
-    for row in listing(conn, {"uuid": uuid}):
-        return row
+def get(conn: sa.Connection, uuid: str) -> Attribute:
+    for attribute in listing(conn, {"uuid": uuid}):
+        return attribute
     raise NotFound(f"attribute {uuid} was not found")
 
 
@@ -52,12 +53,12 @@ def device_of(conn: sa.Connection, deployable_id: int) -> int:
     return int(device_id)
 
 
-def add(conn: sa.Connection, deployable_id: int, key: str, value: str) -> Row:
+def add(conn: sa.Connection, deployable_id: int, key: str, value: str) -> Attribute:
     row = _row(deployable_id, key, value, by_operator=True)
     try:
         conn.execute(attributes.insert(), row)
     except db_error.DBDuplicateEntry:
-        raise Conflict(f"key: deployable {deployable_id} already has the attribute {key}") from None
+        raise Conflict(f"key: deployable {deployable_id} already has the attribute {key}", Code.DUPLICATE) from None
     except db_error.DBReferenceError:
         raise NotFound(f"deployable_id: deployable {deployable_id} was not found") from None
     return get(conn, str(row["uuid"]))

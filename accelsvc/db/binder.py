@@ -1,171 +1,213 @@
 """The bind: one transaction that gives each ARQ a place, or gives none."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 from uuid import uuid4
 
 import sqlalchemy as sa
+from msgspec import Struct
 
-from accelsvc.common import clock, context
+from accelsvc.common import clock
 from accelsvc.db import bindings as binding_queries
+from accelsvc.db import deployables as deployable_queries
 from accelsvc.db import devices as device_queries
-from accelsvc.db.arqs import BOUND
-from accelsvc.db.engine import Row, Stale
+from accelsvc.db.bindings import NewBinding
+from accelsvc.db.engine import Stale
+from accelsvc.db.records import columns_of
 from accelsvc.db.tables import arqs, bindings, deployables, devices, hosts, profiles
-from accelsvc.model import room
-from accelsvc.model.errors import Conflict, Invalid, NoPlace, NotFound
-from accelsvc.model.records import Deployable, Hold, HoldState, StoredDevice
+from accelsvc.model.arq import ArqState, AttachHandle, BindRequest
+from accelsvc.model.binding import Binding, BindingState
+from accelsvc.model.devices import Deployable, DeviceState
+from accelsvc.model.errors import Code, Conflict, Invalid, NoPlace, NotFound
+from accelsvc.model.inventory import Device
+from accelsvc.model.place_selection import select_place
+from accelsvc.model.profiles import Group
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    # An earlier bind of these servers left ARQs behind. Nothing was bound: release those, and call again.
+    leftovers: bool = False
+    # Returned, not raised, so that the transaction commits and the reconciler finds the devices marked dirty.
+    refusal: NoPlace | None = None
+    urgent: bool = False  # the bind changes what Placement may offer, so wake a conductor
+
+
+class _Arq(Struct, frozen=True):
+    uuid: str
+    project_id: str | None
+    profile_name: str
+    groups: list[Group]
+    group_id: int
+    # Set if it is bound already.
+    instance_uuid: str | None
+    hostname: str | None
+    rp_uuid: str | None
+
+    @property
+    def group(self) -> Group:
+        return self.groups[self.group_id]
+
+
+@dataclass(frozen=True, slots=True)
+class _Target:
+    """A provider that a bind names."""
+
+    deployable: Deployable
+    device_uuid: str
+    root_name: str | None
+
 
 # Outer joins keep MySQL from starting at the small table and reading all of the large one.
-_ASKED = (
-    sa.select(arqs.c.uuid, arqs.c.project_id, arqs.c.group_id, arqs.c.instance_uuid)
-    .add_columns(profiles.c.name, profiles.c.groups, bindings.c.hostname, bindings.c.rp_uuid)
+_ARQS = (
+    sa.select(
+        *columns_of(
+            _Arq,
+            arqs,
+            profile_name=profiles.c.name,
+            groups=profiles.c.groups,
+            hostname=bindings.c.hostname,
+            rp_uuid=bindings.c.rp_uuid,
+        )
+    )
     .select_from(arqs.outerjoin(profiles).outerjoin(bindings, bindings.c.uuid == arqs.c.binding_uuid))
     .where(
         arqs.c.uuid.in_(sa.bindparam("uuids", expanding=True))
         | arqs.c.instance_uuid.in_(sa.bindparam("instances", expanding=True))
     )
 )
-_PROVIDERS = (
-    sa.select(deployables.c.rp_uuid, deployables.c.name, deployables.c.offer, deployables.c.total)
-    .add_columns(devices.c.id, devices.c.uuid, devices.c.facts, devices.c.blocked, device_queries.DISABLED)
-    .add_columns(hosts.c.root_name)
+_TARGETS = (
+    sa.select(devices.c.uuid, hosts.c.root_name, devices.c.facts, device_queries.DISABLED, devices.c.blocked)
+    .add_columns(*deployable_queries.COLUMNS)
     .select_from(deployables.join(devices).join(hosts))
     .where(deployables.c.rp_uuid.in_(sa.bindparam("providers", expanding=True)))
 )
-_DEVICE_OF_PROVIDER = sa.select(deployables.c.device_id).where(deployables.c.rp_uuid == sa.bindparam("provider"))
-_LOCK = device_queries.TOUCH.where(devices.c.id == _DEVICE_OF_PROVIDER.scalar_subquery())
-_TAKE = arqs.update().where(arqs.c.uuid == sa.bindparam("arq"), arqs.c.binding_uuid.is_(None))
-_INSERT = bindings.insert()
+_MARK_BOUND = (
+    arqs.update()
+    .where(arqs.c.uuid == sa.bindparam("arq"), arqs.c.binding_uuid.is_(None))
+    .values(state=ArqState.BOUND.value)
+)
 
 
-@dataclass(frozen=True, slots=True)
-class Wish:
-    hostname: str
-    rp_uuid: str
-    instance_uuid: str
-    project_id: str | None = None
+def bind(conn: sa.Connection, requests: Mapping[str, BindRequest], project_id: str | None, is_admin: bool) -> Outcome:
+    """Bind ARQs, given by their UUIDs: lock the providers' devices, select a place for each, and store all or none.
 
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    # ARQs that an earlier bind of these instances left behind. Nothing was bound: release them and call again.
-    leftovers: bool = False
-    # Returned, not raised, so that the devices' marks for the reconciler are committed.
-    refusal: NoPlace | None = None
-    urgent: bool = False  # Placement has to change at once
-
-
-def bind(conn: sa.Connection, wishes: Mapping[str, Wish], project_id: str | None, is_admin: bool) -> Outcome:
-    instances = list({wish.instance_uuid for wish in wishes.values()})
-    found = {row.uuid: row for row in conn.execute(_ASKED, {"uuids": list(wishes), "instances": instances})}
-    new = {
-        uuid: wish
-        for uuid, wish in wishes.items()
-        if _is_new(uuid, found.get(uuid), wish, None if is_admin else project_id)
-    }
+    A request that repeats an ARQ's bind exactly changes nothing. Unless `is_admin`, the ARQs must be the project's.
+    """
+    instances = list({request.instance_uuid for request in requests.values()})
+    rows = conn.execute(_ARQS, {"uuids": list(requests), "instances": instances})
+    found = {arq.uuid: arq for arq in (_Arq(*row) for row in rows)}
+    only_project = None if is_admin else project_id
+    new = {uuid: request for uuid, request in requests.items() if _is_new(uuid, found.get(uuid), request, only_project)}
     if not new:
         return Outcome()
-    targets, stored = _lock(conn, sorted({wish.rp_uuid for wish in new.values()}))
-    for uuid, wish in new.items():
-        _check_target(wish, targets.get(wish.rp_uuid), found[uuid])
-    if found.keys() - wishes.keys():
+    targets, states = _lock_and_read(conn, {request.rp_uuid for request in new.values()})
+    for uuid, request in new.items():
+        _check_target(request, targets.get(request.rp_uuid), found[uuid])
+    if found.keys() - requests.keys():
         return Outcome(leftovers=True)
 
-    # An admin who evacuates or unshelves a server is not its owner; its earlier bind knows who is.
+    # An admin who evacuates or unshelves a server is not its owner, but its earlier bind says who is.
     owners = {instance: binding_queries.last_project(conn, instance) for instance in instances} if is_admin else {}
-    rows = []
-    for uuid, wish in new.items():
-        arq, target = found[uuid], targets[wish.rp_uuid]
-        device = stored[target.id]
+    made = []
+    for uuid, request in new.items():
+        arq, target = found[uuid], targets[request.rp_uuid]
+        device = states[target.deployable.device_id]
+        owner = request.project_id or owners.get(request.instance_uuid) or arq.project_id
         try:
-            seat = room.seat(device, _deployable(target), arq.groups[arq.group_id])
+            made.append(_new_binding(arq, replace(request, project_id=owner), target, device))
         except NoPlace as refusal:
             return Outcome(refusal=refusal)
-        hold = _hold(device, target, wish, seat)
-        stored[target.id] = replace(device, holds=(*device.holds, hold))
-        owner = wish.project_id or owners.get(wish.instance_uuid) or arq.project_id
-        rows.append(
-            _binding(device, hold, seat)
-            | {"arq_uuid": uuid, "project_id": owner, "profile_name": arq.name, "hostname": wish.hostname}
-        )
-    for row in rows:
-        taken = {"state": BOUND, "binding_uuid": row["uuid"], "updated_at": row["bound_at"]}
-        whose = {"arq": row["arq_uuid"], "instance_uuid": row["instance_uuid"], "project_id": row["project_id"]}
-        if not conn.execute(_TAKE, taken | whose).rowcount:
-            raise Stale
-    conn.execute(_INSERT, rows)
-    return Outcome(urgent=any(target.offer.pool or target.facts.one_time_use for target in targets.values()))
+        states[target.deployable.device_id] = replace(device, bindings=(*device.bindings, made[-1].binding))
+    _store(conn, made)
+    return Outcome(
+        urgent=any(item.binding.one_time or targets[item.binding.rp_uuid].deployable.offer.pool for item in made)
+    )
 
 
-def _is_new(uuid: str, arq: Row | None, wish: Wish, only_project: str | None) -> bool:
+def _is_new(uuid: str, arq: _Arq | None, request: BindRequest, only_project: str | None) -> bool:
     """False for an exact repeat."""
     if arq is None or only_project not in (None, arq.project_id):
         raise NotFound(f"accelerator request {uuid} was not found")
     if arq.instance_uuid is None:
         return True
-    if (arq.hostname, arq.rp_uuid, arq.instance_uuid) != (wish.hostname, wish.rp_uuid, wish.instance_uuid):
-        raise Conflict(f"accelerator request {uuid} is already bound, to instance {arq.instance_uuid}")
+    if (arq.hostname, arq.rp_uuid, arq.instance_uuid) != (request.hostname, request.rp_uuid, request.instance_uuid):
+        message = f"accelerator request {uuid} is already bound, to instance {arq.instance_uuid}"
+        raise Conflict(message, Code.ARQ_ALREADY_BOUND)
     return False
 
 
-def _lock(conn: sa.Connection, providers: Sequence[str]) -> tuple[dict[str, Row], dict[int, StoredDevice]]:
-    for provider in providers:
-        conn.execute(_LOCK, device_queries.touch_parameters() | {"provider": provider})
-    targets = {row.rp_uuid: row for row in conn.execute(_PROVIDERS, {"providers": providers})}
-    holds = binding_queries.holds(conn, list({row.id for row in targets.values()}))
-    return targets, {
-        row.id: StoredDevice(row.id, row.uuid, 0, row.facts, row.disabled, row.blocked, holds=tuple(holds[row.id]))
-        for row in targets.values()
-    }
+def _lock_and_read(
+    conn: sa.Connection, providers: Collection[str]
+) -> tuple[dict[str, _Target], dict[int, DeviceState]]:
+    """The providers that exist, by UUID, and their devices by id."""
+    device_queries.lock_of_providers(conn, providers)
+    targets, states = {}, {}
+    for device_uuid, root_name, facts, disabled, blocked, *fields in conn.execute(
+        _TARGETS, {"providers": list(providers)}
+    ):
+        deployable = Deployable(*fields)
+        targets[deployable.rp_uuid] = _Target(deployable, device_uuid, root_name)
+        states[deployable.device_id] = DeviceState(facts, (), disabled, blocked)
+    holding = binding_queries.holding(conn, list(states))
+    return targets, {key: replace(state, bindings=tuple(holding[key])) for key, state in states.items()}
 
 
-def _check_target(wish: Wish, target: Row | None, arq: Row) -> None:
+def _check_target(request: BindRequest, target: _Target | None, arq: _Arq) -> None:
     if target is None:
-        raise NotFound(f"device_rp_uuid: {wish.rp_uuid} is not a provider of this service")
-    if target.root_name != wish.hostname:
-        raise Invalid(f"hostname: provider {wish.rp_uuid} is not on {wish.hostname}")
-    if f"resources:{target.offer.resource_class}" not in arq.groups[arq.group_id]:
+        raise NotFound(f"device_rp_uuid: {request.rp_uuid} is not a provider of this service", Code.UNKNOWN_PROVIDER)
+    if target.root_name != request.hostname:
+        raise Invalid(f"hostname: provider {request.rp_uuid} is not on {request.hostname}")
+    resource_class = target.deployable.offer.resource_class
+    if f"resources:{resource_class}" not in arq.group:
         raise Invalid(
-            f"device_rp_uuid: provider {wish.rp_uuid} has {target.offer.resource_class}, "
-            f"which group {arq.group_id} of {arq.name} does not ask for"
+            f"device_rp_uuid: provider {request.rp_uuid} has {resource_class}, "
+            f"which group {arq.group_id} of {arq.profile_name} does not ask for"
         )
 
 
-def _deployable(target: Row) -> Deployable:
-    return Deployable(0, "", target.name, target.rp_uuid, target.offer, target.total)
-
-
-def _hold(device: StoredDevice, target: Row, wish: Wish, seat: room.Seat) -> Hold:
-    offer, size = target.offer, seat.size
-    return Hold(
+def _new_binding(arq: _Arq, request: BindRequest, target: _Target, device: DeviceState) -> NewBinding:
+    selection, offer, facts = select_place(device, target.deployable, arq.group), target.deployable.offer, device.facts
+    binding = Binding(
         uuid=str(uuid4()),
-        state=HoldState.BOUND,
+        state=BindingState.BOUND,
+        arq_uuid=arq.uuid,
+        instance_uuid=request.instance_uuid,
+        project_id=request.project_id,
+        hostname=request.hostname,
+        device_id=target.deployable.device_id,
+        rp_uuid=request.rp_uuid,
         offer_key=offer.key,
-        place=seat.place.key,
-        slot=seat.slot,
-        instance_uuid=wish.instance_uuid,
-        rp_uuid=wish.rp_uuid,
+        place=selection.place.key,
+        slot=selection.slot,
         resource_class=offer.resource_class,
         handle_type=offer.handle_type,
-        type_id=size.type_id,
-        memory_mb=size.memory_mb,
-        millicores=size.millicores,
-        one_time=device.facts.one_time_use,
+        type_id=selection.size.type_id,
+        memory_mb=selection.size.memory_mb,
+        millicores=selection.size.millicores,
+        needs_cleaning=facts.needs_cleaning,
+        one_time=facts.one_time_use,
     )
+    handle = _handle(binding, selection.place.info, facts)
+    return NewBinding(binding, handle, arq.profile_name, target.device_uuid, facts.driver, clock.now())
 
 
-def _binding(device: StoredDevice, hold: Hold, seat: room.Seat) -> dict[str, Any]:
-    asked = {"asked_type": hold.type_id} if hold.handle_type == "MDEV" else {}
-    return {name: getattr(hold, name) for name in Hold.__slots__ if name != "unallocated"} | {
-        "state": hold.state.value,
-        "device_id": device.id,
-        "device_uuid": device.uuid,
-        "driver": device.facts.driver,
-        "needs_cleaning": device.facts.needs_cleaning,
-        "handle_info": seat.place.info | asked,
-        "bound_at": clock.now(),
-        "request_id": context.request_id(),
-        "untold": binding_queries.News.BOUND.value,
-    }
+def _handle(binding: Binding, place_info: dict[str, str], facts: Device) -> AttachHandle:
+    info = place_info | ({"asked_type": binding.type_id} if binding.handle_type == "MDEV" else {})
+    managed = all(offer.managed for offer in facts.offers if offer.key == binding.offer_key)
+    return AttachHandle(binding.uuid, binding.handle_type, info, managed, facts.stateful, facts.numa_node)
+
+
+def _store(conn: sa.Connection, made: list[NewBinding]) -> None:
+    for item in made:
+        binding = item.binding
+        values = {
+            "arq": binding.arq_uuid,
+            "binding_uuid": binding.uuid,
+            "instance_uuid": binding.instance_uuid,
+            "project_id": binding.project_id,
+            "updated_at": item.bound_at,
+        }
+        if not conn.execute(_MARK_BOUND, values).rowcount:
+            raise Stale  # another request has bound or deleted it since it was read
+    binding_queries.add(conn, made)

@@ -2,24 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from uuid import uuid4
 
 import sqlalchemy as sa
 
 from accelsvc.common import clock
 from accelsvc.db import attributes, paging
-from accelsvc.db.engine import Row, chunks
+from accelsvc.db.engine import chunks
+from accelsvc.db.records import columns_of
 from accelsvc.db.tables import deployables, devices, hosts
 from accelsvc.model import names
+from accelsvc.model.devices import Deployable, DeployableSummary, PublishedDeployable, SyncState
 from accelsvc.model.inventory import Offer
-from accelsvc.model.records import Deployable
 
 c = deployables.c
-_OF = deployables.select().where(c.device_id.in_(sa.bindparam("ids", expanding=True))).order_by(c.id)
-_BARE = _OF.with_only_columns(c.device_id, c.id, c.uuid, c.name, c.rp_uuid, c.offer, c.total)
-_LISTED = (
-    sa.select(c.id, c.uuid, c.name, c.total, c.device_id, c.rp_uuid, devices.c.driver, c.created_at, c.updated_at)
-    .select_from(deployables.outerjoin(devices).outerjoin(hosts))  # outer, for the reason in `devices`
+COLUMNS = columns_of(Deployable, deployables)
+_OF_DEVICES = sa.select(*COLUMNS).where(c.device_id.in_(sa.bindparam("ids", expanding=True))).order_by(c.id)
+_PUBLISHED = _OF_DEVICES.add_columns(c.adopted, c.adopted_traits, *columns_of(SyncState, deployables))
+# Outer joins, and a test that NULL passes, make MySQL read a page in order and not sort the whole table.
+_SUMMARIES = (
+    sa.select(*columns_of(DeployableSummary, deployables, driver=devices.c.driver))
+    .select_from(deployables.outerjoin(devices).outerjoin(hosts))
     .where(hosts.c.deleted.is_not(True))
 )
 _KEYS = {
@@ -35,41 +39,48 @@ _KEYS = {
 }
 
 
-def listing(conn: sa.Connection, filters: Mapping[str, object], page: paging.Page = paging.ALL) -> Sequence[Row]:
-    return paging.fetch(conn, paging.matching(_LISTED, _KEYS, filters), page, c.uuid, _KEYS)
+def listing(
+    conn: sa.Connection, filters: Mapping[str, object], page: paging.Page = paging.ALL
+) -> list[DeployableSummary]:
+    rows = paging.fetch(conn, paging.matching(_SUMMARIES, _KEYS, filters), page, c.uuid, _KEYS)
+    return [DeployableSummary(*row) for row in rows]
 
 
-def of(conn: sa.Connection, device_ids: Sequence[int], published: bool) -> dict[int, list[Deployable]]:
-    rows = [row for ids in chunks(device_ids) for row in conn.execute(_OF if published else _BARE, {"ids": ids})]
+def of(conn: sa.Connection, device_ids: Sequence[int]) -> dict[int, list[Deployable]]:
+    """By device."""
     found: dict[int, list[Deployable]] = defaultdict(list)
-    if not published:
-        for device_id, *fields in rows:
-            found[device_id].append(Deployable(*fields))
-        return found
-    operators = attributes.of(conn, [row.id for row in rows], operator_only=True)
-    for row in rows:
-        pairs = operators.get(row.id, {}).items()
-        found[row.device_id].append(
-            Deployable(
-                row.id,
-                row.uuid,
-                row.name,
-                row.rp_uuid,
-                row.offer,
-                row.total,
-                row.adopted,
-                row.adopted_traits,
-                frozenset(value for key, value in pairs if key.startswith(attributes.TRAIT_KEY)),
-                row.published_traits,
-                row.seen,
-                row.idle_since,
-            )
-        )
+    for ids in chunks(device_ids):
+        for row in conn.execute(_OF_DEVICES, {"ids": ids}):
+            deployable = Deployable(*row)
+            found[deployable.device_id].append(deployable)
     return found
 
 
+def published(conn: sa.Connection, device_ids: Sequence[int]) -> dict[int, list[PublishedDeployable]]:
+    """By device."""
+    rows = [row for ids in chunks(device_ids) for row in conn.execute(_PUBLISHED, {"ids": ids})]
+    operators = attributes.of(conn, [row.id for row in rows], operator_only=True)
+    found: dict[int, list[PublishedDeployable]] = defaultdict(list)
+    own = len(COLUMNS) + 2
+    for row in rows:
+        traits = frozenset(value for key, value in operators[row.id].items() if key.startswith(attributes.TRAIT_KEY))
+        deployable = PublishedDeployable(*row[:own], operator_traits=traits, sync=SyncState(*row[own:]))  # type: ignore[misc]
+        found[deployable.device_id].append(deployable)
+    return found
+
+
+def published_traits(conn: sa.Connection, device_id: int) -> dict[int, frozenset[str]]:
+    """By deployable."""
+    rows = conn.execute(sa.select(c.id, c.published_traits).where(c.device_id == device_id))
+    return {row.id: row.published_traits for row in rows}
+
+
+def provider_uuids(conn: sa.Connection) -> set[str]:
+    return set(conn.scalars(sa.select(c.rp_uuid)))
+
+
 def add(conn: sa.Connection, device_id: int, name: str, offer: Offer) -> int:
-    """The caller mirrors the offer into attributes, for many deployables at once."""
+    """Returns its id. The caller mirrors the offer into attributes, for many deployables at once."""
     row = {
         "uuid": str(uuid4()),
         "rp_uuid": str(uuid4()),
@@ -81,25 +92,25 @@ def add(conn: sa.Connection, device_id: int, name: str, offer: Offer) -> int:
     }
     key = conn.execute(deployables.insert(), row).inserted_primary_key
     assert key
-    return int(key[0])
+    return int(key.id)
 
 
 def set_offer(conn: sa.Connection, deployable: Deployable, offer: Offer) -> None:
     old = deployable.offer
     values: dict[str, object] = {"offer": offer, "total": offer.total or deployable.total, "updated_at": clock.now()}
     if not offer.continues(old):
-        values["adopted_traits"] = frozenset()
-        # A provider in use keeps the type traits that were published, and its next guest is of the new type.
-        values["published_traits"] = frozenset(
-            trait for trait in deployable.published_traits if not trait.startswith(names.DRIVER_TRAIT_PREFIXES)
-        )
-    update(conn, deployable.id, values)
+        # The provider's next guest is of the new type, so it must not keep the old type's traits for it.
+        values |= {"adopted_traits": frozenset(), "driver_traits": frozenset()}
+    conn.execute(deployables.update().where(c.id == deployable.id), values)
     if (old.resource_class, old.traits, old.extra_traits) != (offer.resource_class, offer.traits, offer.extra_traits):
         attributes.mirror(conn, {deployable.id: offer})
 
 
-def update(conn: sa.Connection, deployable_id: int, values: Mapping[str, object]) -> None:
-    conn.execute(deployables.update().where(c.id == deployable_id), values)
+def remember(conn: sa.Connection, deployable: PublishedDeployable, name: str, sync: SyncState) -> None:
+    """Store what a pass of the reconciler has changed about the provider."""
+    values = {field.name: getattr(sync, field.name) for field in fields(sync)}
+    changed = {key: value for key, value in values.items() if value != getattr(deployable.sync, key)}
+    conn.execute(deployables.update().where(c.id == deployable.id), changed | {"name": name})
 
 
 def delete(conn: sa.Connection, deployable_id: int) -> None:

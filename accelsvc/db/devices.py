@@ -1,157 +1,113 @@
-"""Devices. A device's row is also the lock on its places: see `touch`."""
+"""Devices as the conductor and the bind work on them. A device's row is also the lock on its places: see `lock`."""
 
-from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Collection, Iterable
 from typing import Any
 from uuid import NAMESPACE_URL, uuid5
 
 import sqlalchemy as sa
 
 from accelsvc.common import clock, context
-from accelsvc.db import bindings, deployables, paging
-from accelsvc.db.engine import Row
-from accelsvc.db.tables import devices, hosts
-from accelsvc.model.errors import NotFound
+from accelsvc.db import bindings
+from accelsvc.db import deployables as deployable_queries
+from accelsvc.db.tables import deployables, devices, hosts
+from accelsvc.model.devices import StoredDevice
 from accelsvc.model.inventory import Device, Health
-from accelsvc.model.records import StoredDevice
 
 c = devices.c
-# Built once, as a bind uses it.
-TOUCH = devices.update().values(
+DISABLED = sa.func.coalesce(c.disabled, hosts.c.disabled).label("disabled")
+_LOCK = devices.update().values(
     revision=c.revision + 1,
     dirty_since=sa.func.coalesce(c.dirty_since, sa.bindparam("now", type_=c.dirty_since.type)),
     request_id=sa.bindparam("request"),
 )
-_TOUCH_ONE = TOUCH.where(c.id == sa.bindparam("device"))
-DISABLED = sa.func.coalesce(c.disabled, hosts.c.disabled).label("disabled")
-_STATE = (c.revision, c.facts, c.blocked, c.replaced, c.adopted, c.dirty_since, c.missing_since, c.request_id)
+_LOCK_ONE = _LOCK.where(c.id == sa.bindparam("device"))
+_OF_PROVIDER = sa.select(deployables.c.device_id).where(deployables.c.rp_uuid == sa.bindparam("provider"))
+_LOCK_OF_PROVIDER = _LOCK.where(c.id == _OF_PROVIDER.scalar_subquery())
+_OF_PROVIDERS = sa.select(deployables.c.device_id).where(
+    deployables.c.rp_uuid.in_(sa.bindparam("providers", expanding=True))
+)
 _OF_HOST = (
-    sa.select(c.id, c.uuid, DISABLED, *_STATE)
+    sa.select(c.id, c.uuid, c.revision, c.facts, DISABLED, c.blocked, c.replaced, c.adopted, c.missing_since)
+    .add_columns(c.request_id, c.dirty_since.is_not(None).label("dirty"))
     .select_from(devices.join(hosts))
     .where(c.host_id == sa.bindparam("host"))
     .order_by(c.id)
 )
-# An outer join, and a test that NULL passes, make MySQL read a page in order and not sort the whole table.
-_LISTED = (
-    sa.select(c.id, c.uuid, DISABLED, c.type, c.vendor_id, c.product_id, c.model, c.address, c.driver)
-    .add_columns(hosts.c.hostname, c.created_at, c.updated_at)
-    .select_from(devices.outerjoin(hosts))
-    .where(hosts.c.deleted.is_not(True))
-)
-_KEYS = {
-    "uuid": c.uuid,
-    "type": c.type,
-    "vendor": c.vendor_id,
-    "model": c.model,
-    "address": c.address,
-    "hostname": hosts.c.hostname,
-    "host": hosts.c.name,
-    "status": sa.case((DISABLED.is_(None), "enabled"), else_="maintaining"),
-    "created_at": c.created_at,
-    "updated_at": sa.func.coalesce(c.updated_at, c.created_at),
-}
 
 
-def touch_parameters() -> dict[str, object]:
-    return {"now": clock.now(), "request": context.request_id()}
+def lock(conn: sa.Connection, device_ids: Iterable[int]) -> None:
+    """Lock these devices until the transaction ends, and mark them dirty for the reconciler.
 
-
-def touch(conn: sa.Connection, /, device_id: int, **values: Any) -> None:
-    """Lock the device and mark it for the reconciler. Do this before any change to its places.
-
-    It is a write, not SELECT FOR UPDATE, because Galera finds conflicts only between written rows.
+    Do this before any change to their places, for all of them at once: everyone locks devices in the order of their
+    ids, after their host and before anything else, so that no two transactions wait for each other. It is a write,
+    not SELECT FOR UPDATE, because Galera finds conflicts only between written rows.
     """
-    conn.execute(_TOUCH_ONE, touch_parameters() | values | {"device": device_id})
+    for device_id in sorted(set(device_ids)):
+        _write(conn, device_id)
 
 
-def touch_host(conn: sa.Connection, host_id: int) -> None:
-    # One by one and in order, as everyone else locks them.
-    for device_id in conn.scalars(sa.select(c.id).where(c.host_id == host_id).order_by(c.id)).all():
-        touch(conn, device_id)
+def lock_of_providers(conn: sa.Connection, providers: Collection[str]) -> None:
+    if len(providers) == 1:  # the usual bind, which this saves a round trip
+        conn.execute(_LOCK_OF_PROVIDER, _lock_parameters() | {"provider": next(iter(providers))})
+    else:
+        lock(conn, conn.scalars(_OF_PROVIDERS, {"providers": list(providers)}).all())
 
 
-def listing(
-    conn: sa.Connection, filters: Mapping[str, object], page: paging.Page = paging.ALL, up_since: datetime | None = None
-) -> Sequence[Row]:
-    """With `up_since`, before which a host counts as silent, the rows have their health and suit `stored`."""
-    select, keys = _LISTED, _KEYS
-    if up_since:
-        health = sa.case(
-            (hosts.c.last_seen_at.is_(None) | (hosts.c.last_seen_at < up_since), Health.UNKNOWN.value),
-            ((c.health == Health.OK.value) & c.blocked.is_not(None), Health.BLOCKED.value),
-            else_=c.health,
-        )
-        select = select.add_columns(*_STATE, hosts.c.name.label("host"), health.label("health"))
-        keys = keys | {"health": health}
-    return paging.fetch(conn, paging.matching(select, keys, filters), page, c.uuid, keys)
+def lock_of_host(conn: sa.Connection, host_id: int) -> None:
+    lock(conn, conn.scalars(sa.select(c.id).where(c.host_id == host_id)).all())
 
 
-def get(conn: sa.Connection, uuid: str, up_since: datetime | None = None) -> Row:
-    for row in listing(conn, {"uuid": uuid}, up_since=up_since):
-        return row
-    raise NotFound(f"device {uuid} was not found")
+def lock_unchanged(conn: sa.Connection, device: StoredDevice) -> bool:
+    """Lock the device, if it is still as it was read."""
+    unchanged = _LOCK_ONE.where(c.revision == device.revision)
+    return bool(conn.execute(unchanged, _lock_parameters() | {"device": device.id}).rowcount)
 
 
 def of_host(conn: sa.Connection, host_id: int) -> list[StoredDevice]:
-    return stored(conn, conn.execute(_OF_HOST, {"host": host_id}).all(), published=True)
-
-
-def stored(conn: sa.Connection, rows: Sequence[Row], published: bool = False) -> list[StoredDevice]:
-    """Without `published`, the deployables lack their traits and what Placement holds, which no count needs."""
-    ids = [row.id for row in rows]
-    parts, holds = deployables.of(conn, ids, published), bindings.holds(conn, ids)
+    """In the order of their ids."""
+    rows = conn.execute(_OF_HOST, {"host": host_id}).mappings().all()
+    ids = [row["id"] for row in rows]
+    published, holding = deployable_queries.published(conn, ids), bindings.holding(conn, ids)
     return [
-        StoredDevice(
-            row.id,
-            row.uuid,
-            row.revision,
-            row.facts,
-            row.disabled,
-            row.blocked,
-            row.replaced,
-            row.adopted,
-            row.dirty_since is not None,
-            row.missing_since,
-            row.request_id,
-            tuple(parts[row.id]),
-            tuple(holds[row.id]),
-        )
-        for row in rows
+        StoredDevice(**row, deployables=tuple(published[row["id"]]), bindings=tuple(holding[row["id"]])) for row in rows
     ]
 
 
-def add(conn: sa.Connection, host_id: int, host_name: str, facts: Device) -> tuple[int, str]:
+def add(conn: sa.Connection, host_id: int, host_name: str, facts: Device) -> StoredDevice:
     # Derived, so that a device has the same UUID however long it was away.
     uuid = str(uuid5(NAMESPACE_URL, "accelsvc:" + "/".join((host_name, *facts.identity))))
     now = clock.now()
     row = columns(facts) | {"uuid": uuid, "host_id": host_id, "created_at": now, "dirty_since": now}
     key = conn.execute(devices.insert(), row).inserted_primary_key
     assert key
-    return key[0], uuid
+    return StoredDevice(facts, id=key.id, uuid=uuid, revision=0, deployables=(), dirty=True)
 
 
-def set_facts(conn: sa.Connection, device: StoredDevice, facts: Device, **values: Any) -> None:
+def set_facts(conn: sa.Connection, device: StoredDevice, facts: Device, replaced: bool) -> None:
+    """Store what its host says of a device. This locks it."""
     now = clock.now()
     missing_since = (device.missing_since or now) if facts.health is Health.MISSING else None
-    touch(conn, device.id, **columns(facts), missing_since=missing_since, updated_at=now, **values)
+    values = columns(facts) | {"missing_since": missing_since, "replaced": replaced, "adopted": False}
+    _write(conn, device.id, updated_at=now, **values)
 
 
-def set_disabled(conn: sa.Connection, uuid: str, reason: str | None) -> Row:
-    """A reason of None enables it."""
-    row = get(conn, uuid)
-    touch(conn, row.id, disabled=reason, updated_at=clock.now())
-    return row
+def set_disabled(conn: sa.Connection, device_id: int, reason: str | None) -> None:
+    """A reason of None enables it. This locks it."""
+    _write(conn, device_id, disabled=reason, updated_at=clock.now())
 
 
-def lock_unchanged(conn: sa.Connection, device: StoredDevice) -> bool:
-    """Lock the device, if it is still as it was read."""
-    unchanged = _TOUCH_ONE.where(c.revision == device.revision)
-    return bool(conn.execute(unchanged, touch_parameters() | {"device": device.id}).rowcount)
+def set_blocked(conn: sa.Connection, device_id: int, reason: str | None) -> None:
+    """This locks it."""
+    _write(conn, device_id, blocked=reason)
 
 
-def mark_synced(conn: sa.Connection, synced: Collection[StoredDevice]) -> None:
-    """Placement shows these as they were read. One that has changed since stays marked, or is again."""
-    for device in synced:
+def mark_synced(conn: sa.Connection, synced: Iterable[StoredDevice]) -> None:
+    """Placement shows these devices as they were read. This locks them, without raising their revisions.
+
+    One that has changed since is marked dirty, also if another conductor has synced that change already:
+    our own write to Placement may have come after theirs.
+    """
+    for device in sorted(synced, key=lambda device: device.id):
         mark = sa.case((c.revision == device.revision, sa.null()), else_=sa.func.coalesce(c.dirty_since, clock.now()))
         conn.execute(devices.update().where(c.id == device.id).values(dirty_since=mark))
 
@@ -171,3 +127,11 @@ def columns(facts: Device) -> dict[str, Any]:
         "model": facts.model[:255],
         "health": facts.health.value,
     }
+
+
+def _write(conn: sa.Connection, device_id: int, **values: object) -> None:
+    conn.execute(_LOCK_ONE, _lock_parameters() | values | {"device": device_id})
+
+
+def _lock_parameters() -> dict[str, object]:
+    return {"now": clock.now(), "request": context.request_id()}

@@ -10,6 +10,7 @@ from accelsvc.model.errors import ConfigError, Unavailable
 MIGRATIONS = Path(__file__).with_name("migrations")
 # A revision is the number that starts its file's name, so that a service can check it without Alembic.
 HEAD = max(path.name[:4] for path in MIGRATIONS.glob("versions/[0-9]*.py"))
+_REVISION = sa.text("SELECT version_num FROM alembic_version")
 
 
 def upgrade(conn: sa.Connection) -> None:
@@ -17,7 +18,7 @@ def upgrade(conn: sa.Connection) -> None:
 
     found = revision(conn)
     if found and found > HEAD:
-        raise ConfigError(f"the database is at revision {found}, from a later release; this one knows {HEAD}")
+        raise ConfigError(str(_mismatch(found)))
     settings = config.Config(attributes={"connection": conn})
     settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     command.upgrade(settings, "head")
@@ -30,19 +31,29 @@ def revision(conn: sa.Connection) -> str | None:
             "[database] connection names Cyborg's database: give accelsvc an empty one, "
             "then run accelsvc-manage import-cyborg"
         )
-    found = conn.scalar(sa.text("SELECT version_num FROM alembic_version")) if "alembic_version" in names else None
+    found = conn.scalar(_REVISION) if "alembic_version" in names else None
     return str(found) if found else None
 
 
 def require_current(db: Database) -> None:
-    """A later revision is fine, as `db sync` comes first in an upgrade. So is a database that is down just now."""
+    """Refuse to start on any other schema than this release's. A database that is down just now is no reason to."""
     try:
         found = db.run(revision)
     except Unavailable:
         return
-    if (found or "") < HEAD:
-        raise ConfigError(f"the database is at revision {found or 'none'}, not {HEAD}: run accelsvc-manage db sync")
+    if mismatch := _mismatch(found):
+        raise ConfigError(mismatch)
 
 
-def ping(conn: sa.Connection) -> None:
-    conn.exec_driver_sql("SELECT 1")
+def check_health(conn: sa.Connection) -> None:
+    """Raise `Unavailable` if the schema has changed under a running service, or could not be checked at its start."""
+    if mismatch := _mismatch(conn.scalar(_REVISION)):
+        raise Unavailable(mismatch)
+
+
+def _mismatch(found: str | None) -> str | None:
+    if found and found > HEAD:
+        return f"the database is at revision {found}, from a later release; this one knows {HEAD}"
+    if found != HEAD:
+        return f"the database is at revision {found or 'none'}, not {HEAD}: run accelsvc-manage db sync"
+    return None

@@ -7,8 +7,9 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
+from accelsvc.model.binding import BindingState
 from accelsvc.model.inventory import Device, Offer
-from accelsvc.model.records import Provider
+from accelsvc.model.placement import Provider
 
 metadata = sa.MetaData(
     naming_convention={
@@ -41,6 +42,19 @@ class Json(sa.TypeDecorator[Any]):
         return None if value is None else self._decoder.decode(value)
 
 
+class StateText(sa.TypeDecorator[BindingState]):
+    """A binding's state. Unlike `sa.Enum`, it reads a state that only a later release knows."""
+
+    impl = sa.String(16)
+    cache_ok = True
+
+    def process_bind_param(self, value: BindingState | None, dialect: sa.Dialect) -> str | None:
+        return value and str(value)
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> BindingState | None:
+        return None if value is None else BindingState(value)
+
+
 def _table(name: str, *columns: Any, id_type: sa.types.TypeEngine[int] | None = None) -> sa.Table:
     # An id is never used twice: pages and bindings refer to rows that may be gone.
     key = sa.Column("id", id_type or sa.Integer(), primary_key=True)
@@ -69,20 +83,23 @@ hosts = _table(
     sa.Column("disabled", sa.String(255)),  # the reason, maybe empty
     _required("deleted", sa.Boolean, default=False),  # the row goes when its providers have
     # From the agent.
-    sa.Column("machine", sa.String(64)),
-    _required("turn", sa.BigInteger, default=0),
+    sa.Column("boot_id", sa.String(64)),
+    _required("report_generation", sa.BigInteger, default=0),
     sa.Column("digest", sa.String(64)),
     sa.Column("file_digest", sa.String(128)),
     sa.Column("agent_version", sa.String(64)),
     _required("agent_problems", Json(tuple[str, ...]), default=()),
     sa.Column("last_seen_at", Time),
-    sa.Column("rival_seen_at", Time),  # a second machine reported under this name
+    sa.Column("duplicate_agent_seen_at", Time),  # a second machine reported under this name
     # From the reconciler.
     _required("problems", Json(tuple[str, ...]), default=()),
     _required("synced", sa.Boolean, default=False),
     _required("failures", sa.Integer, default=0),
     _required("verify_at", Time, index=True),
     _required("busy_until", Time),  # a conductor's lease, or the pause after a failure
+    sa.Column("full_read_at", Time),
+    sa.Column("root_generation", sa.Integer),
+    sa.Column("root_traits", Json(frozenset[str])),
     _required("created_at", Time),
 )
 
@@ -122,6 +139,8 @@ deployables = _table(
     _required("adopted", sa.Boolean, default=False),
     _required("adopted_traits", Json(frozenset[str]), default=frozenset()),
     _required("published_traits", Json(frozenset[str]), default=frozenset()),
+    sa.Column("driver_traits", Json(frozenset[str]), default=frozenset()),
+    sa.Column("unbound_since", Json(dict[str, datetime]), default={}),
     sa.Column("seen", Json(Provider)),
     sa.Column("idle_since", Time),
     *_times(),
@@ -161,11 +180,11 @@ arqs = _table(
     id_type=BigId,
 )
 
-# One row for each bind there has ever been: first the hold on a place, then the record of its use.
+# One row for each bind there has ever been: first it holds a place, and then it is the record of that use.
 bindings = _table(
     "bindings",
     _uuid(),  # fresh for each bind; an MDEV handle's UUID
-    _required("state", sa.String(16)),
+    _required("state", StateText),
     _required("device_id", sa.Integer),  # no foreign key: the record outlives the device
     _required("offer_key", sa.String(64)),
     _required("place", sa.String(64)),
@@ -183,14 +202,18 @@ bindings = _table(
     _required("resource_class", sa.String(255)),
     _required("handle_type", sa.String(32)),
     _required("handle_info", Json(dict[str, str])),
+    _required("managed", sa.Boolean, server_default=sa.true()),
+    _required("stateful", sa.Boolean, server_default=sa.false()),
+    sa.Column("numa_node", sa.Integer),
     _required("type_id", sa.String(255)),
     _required("memory_mb", sa.Integer),
     _required("millicores", sa.Integer),
     _required("bound_at", Time),
     sa.Column("released_at", Time, index=True),
     sa.Column("request_id", sa.String(64)),
-    _required("untold", sa.SmallInteger, index=True),  # the sum of the `bindings.News` still to be sent
-    sa.Column("check_at", Time, index=True),  # it has no allocation: when the reaper asks Nova next
+    _required("pending_announcements", sa.SmallInteger, index=True),  # a sum of `Announcement` flags
+    _required("unallocated", sa.Boolean, server_default=sa.false()),
+    sa.Column("check_at", Time, index=True),  # when the reaper next asks Nova about its server
     sa.Column("orphan_since", Time),
     sa.UniqueConstraint("device_id", "slot", "place"),  # a place has one holder
     id_type=BigId,

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from accelsvc.model.records import Deployable, StoredDevice
-from accelsvc.model.room import Room, room
+from accelsvc.model.devices import Deployable, DeviceStatus
+from accelsvc.model.free_capacity import FreeCapacity, free_capacity
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,9 +18,9 @@ class Places:
     free: int
 
     @classmethod
-    def of(cls, *rooms: Room) -> "Places":
-        bound, withheld = sum(r.bound for r in rooms), sum(r.withheld for r in rooms)
-        free = sum(r.free for r in rooms)
+    def of(cls, *parts: FreeCapacity) -> "Places":
+        bound, withheld = sum(part.bound for part in parts), sum(part.withheld for part in parts)
+        free = sum(part.free for part in parts)
         return cls(bound + withheld + free, bound, withheld, free)
 
 
@@ -48,10 +48,11 @@ class Stats:
     counters: Mapping[str, float]
 
 
-def rooms(device: StoredDevice) -> list[tuple[Deployable, Room]]:
-    """One for each deployable, but for an unused one that another has replaced."""
-    spaces = [(deployable, room(device, deployable)) for deployable in device.deployables]
-    return [(d, r) for d, r in spaces if r.bound or not device.facts.offers or device.facts.offer(d.offer.key)]
+def by_deployable(device: DeviceStatus) -> list[tuple[Deployable, FreeCapacity]]:
+    """It leaves out a deployable that has no guests and whose offer has made way for another."""
+    facts = device.facts
+    counted = ((deployable, free_capacity(device, deployable)) for deployable in device.deployables)
+    return [(part, free) for part, free in counted if free.bound or not facts.offers or facts.offer(part.offer.key)]
 
 
 class Tally:
@@ -59,15 +60,15 @@ class Tally:
         self._places: defaultdict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
         self._sizes: defaultdict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
 
-    def add(self, device: StoredDevice) -> None:
+    def add(self, device: DeviceStatus) -> None:
         facts = device.facts
-        for deployable, space in rooms(device):
+        for deployable, space in by_deployable(device):
             offer = deployable.offer
             key = (facts.model or f"{facts.vendor_id}:{facts.product_id}", offer.type_name, offer.resource_class)
             self._places[key].update(devices=1, bound=space.bound, withheld=space.withheld, free=space.free)
             if offer.pool:
                 self._sizes[key].update({size.label: 0 for size in offer.sizes})
-                self._sizes[key].update({size.label: number for size, number in space.fitting})
+                self._sizes[key].update({fit.size.label: fit.guests for fit in space.fits})
 
     def lines(self) -> list[Line]:
         return [

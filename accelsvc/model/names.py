@@ -3,15 +3,19 @@
 import re
 
 OWNER_TRAIT = "OWNER_CYBORG"
+# On a root provider, these say what its nova-compute can attach. The first came with MDEV handles, in Nova 34.
+NOVA_OWNER_TRAIT = "OWNER_NOVA"
+NOVA_DRIVER_TRAIT = "CUSTOM_ACCELSVC_DRIVER"  # from accelsvc.LibvirtDriver
 STANDARD_CLASSES = ("FPGA", "PGPU", "VGPU", "PCI_DEVICE")  # those that can mean an accelerator
 SHARE = "CUSTOM_ACCEL_SHARE"
 MEMORY = "CUSTOM_ACCEL_MEMORY_MB"
 MILLICORES = "CUSTOM_ACCEL_MILLICORES"
 CAPACITY_CLASSES = (MEMORY, MILLICORES)
-# A trait that starts so is ours to remove from our providers.
-DRIVER_TRAIT_PREFIXES = ("CUSTOM_PCI_", "CUSTOM_NVIDIA_", "CUSTOM_MDEV_", "CUSTOM_ACCEL_", "CUSTOM_FAKE_")
+# Reserved for the drivers that ship with accelsvc: such a trait is removed from our providers even if an operator
+# set it. Whatever any driver published is corrected too, with or without one of these.
+RESERVED_TRAIT_PREFIXES = ("CUSTOM_PCI_", "CUSTOM_NVIDIA_", "CUSTOM_MDEV_", "CUSTOM_ACCEL_", "CUSTOM_FAKE_")
 # Nova deletes the unknown providers that have one, or mistakes them for its own.
-NOVA_TRAITS = ("COMPUTE_MANAGED_PCI_DEVICE", "OWNER_NOVA", "MISC_SHARES_VIA_AGGREGATE")
+NOVA_TRAITS = ("COMPUTE_MANAGED_PCI_DEVICE", NOVA_OWNER_TRAIT, "MISC_SHARES_VIA_AGGREGATE")
 MAX_PROVIDER_NAME = 200
 
 _CUSTOM = re.compile(r"CUSTOM_[A-Z0-9_]{1,248}")

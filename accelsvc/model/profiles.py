@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from datetime import datetime
+
+from msgspec import Struct
 
 from accelsvc.model import names
 from accelsvc.model.errors import Invalid
@@ -16,6 +19,16 @@ MAX_AMOUNT = 2**31 - 1  # Placement's
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,255}")
 _AMOUNT = re.compile(r"[0-9]{1,10}")
 _OPAQUE = re.compile(r"[^\x00-\x1f]{0,255}")
+
+
+class DeviceProfile(Struct, frozen=True):
+    id: int
+    uuid: str
+    name: str
+    description: str | None
+    groups: list[Group]
+    created_at: datetime
+    updated_at: datetime | None
 
 
 def is_name(name: str) -> bool:

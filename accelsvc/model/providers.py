@@ -1,133 +1,115 @@
-"""What Placement should show for a deployable, given what is stored and what it shows now."""
+"""What one deployable's provider should show in Placement, given what is stored and what it shows now."""
 
-import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from accelsvc.model import names
-from accelsvc.model.inventory import Device
-from accelsvc.model.records import Deployable, Hold, HoldState, Inventory, Provider, StoredDevice
-from accelsvc.model.room import room
-
-# After the root's name: libvirt's name for an mdev parent, such as pci_0000_3b_00_0 or mtty_mtty.
-_NOVA_MDEV_PARENT = re.compile(r"pci(_[0-9a-f]+){4}|css_.+|ap_matrix|(?P<virtual>[a-z0-9]+)_(?P=virtual)")
+from accelsvc.model.binding import Binding, BindingState
+from accelsvc.model.devices import Deployable, DeviceState, PublishedDeployable, StoredDevice
+from accelsvc.model.free_capacity import free_capacity
+from accelsvc.model.placement import Inventory, Provider
 
 
-def name(root: str, device: StoredDevice, deployable: Deployable) -> str:
+def name(root: str, device: StoredDevice, deployable: PublishedDeployable) -> str:
     if deployable.adopted:
         return deployable.name
-    mark = deployable.rp_uuid[:8]
-    # The card that took its slot takes its name too.
-    full = names.provider_name(
-        root, device.facts.address, deployable.offer.key, f"replaced_{mark}" if device.replaced else ""
-    )
-    return full if len(full) <= names.MAX_PROVIDER_NAME else full[: names.MAX_PROVIDER_NAME - len(mark)] + mark
+    unique = deployable.rp_uuid[:8]
+    # A card that has been replaced gives up its provider's name to the card that is now at its address.
+    suffix = f"replaced_{unique}" if device.replaced else ""
+    full = names.provider_name(root, device.facts.address, deployable.offer.key, suffix)
+    return full if len(full) <= names.MAX_PROVIDER_NAME else full[: names.MAX_PROVIDER_NAME - len(unique)] + unique
 
 
-def guests(device: StoredDevice, deployable: Deployable) -> list[Hold]:
-    return [hold for hold in device.bound if hold.rp_uuid == deployable.rp_uuid]
+def guests(device: DeviceState, deployable: Deployable) -> list[Binding]:
+    return [binding for binding in device.bound if binding.rp_uuid == deployable.rp_uuid]
 
 
-def in_use(device: StoredDevice, deployable: Deployable, actual: Provider) -> bool:
+def in_use(device: DeviceState, deployable: Deployable, actual: Provider) -> bool:
     return bool(actual.allocations or guests(device, deployable))
 
 
-def own_traits(device: StoredDevice, deployable: Deployable, actual: Provider) -> frozenset[str]:
-    offer = deployable.offer
-    traits = {names.OWNER_TRAIT, *offer.traits, *(device.facts.offer(offer.key) or offer).extra_traits}
-    if in_use(device, deployable, actual):
-        traits |= {trait for trait in deployable.published_traits if trait.startswith(names.DRIVER_TRAIT_PREFIXES)}
-    return deployable.adopted_traits | deployable.operator_traits | traits
+def driver_traits(device: DeviceState, deployable: PublishedDeployable, actual: Provider) -> frozenset[str]:
+    """Servers were scheduled by these, so a provider that is in use keeps the ones that its driver has dropped."""
+    kept = deployable.sync.driver_traits if in_use(device, deployable, actual) else frozenset()
+    return kept.union(deployable.offer.traits)
 
 
-def traits(device: StoredDevice, deployable: Deployable, actual: Provider) -> frozenset[str]:
+def own_traits(device: DeviceState, deployable: PublishedDeployable, actual: Provider) -> frozenset[str]:
+    """All that we publish: the driver's, the rule's, and those of the deployable's attributes."""
+    offer = device.facts.offer(deployable.offer.key) or deployable.offer
+    return driver_traits(device, deployable, actual).union(
+        {names.OWNER_TRAIT}, offer.extra_traits, deployable.adopted_traits, deployable.operator_traits
+    )
+
+
+def traits(device: DeviceState, deployable: PublishedDeployable, actual: Provider) -> frozenset[str]:
     """Ours, and those that an operator set in Placement itself."""
-    others = actual.traits - deployable.published_traits
-    return own_traits(device, deployable, actual) | {
-        trait for trait in others if not trait.startswith(names.DRIVER_TRAIT_PREFIXES)
-    }
+    others = actual.traits - deployable.sync.published_traits
+    operators = {trait for trait in others if not trait.startswith(names.RESERVED_TRAIT_PREFIXES)}
+    return own_traits(device, deployable, actual) | operators
 
 
 def inventories(
-    device: StoredDevice, deployable: Deployable, actual: Provider, cleaned: Collection[str] = ()
+    device: DeviceState, deployable: Deployable, actual: Provider, as_if_clean: Collection[str] = ()
 ) -> dict[str, Inventory]:
-    """Whatever is neither free nor covered by an allocation is reserved."""
-    offer, space = deployable.offer, room(device, deployable, cleaned)
+    """By resource class. Whatever is neither free nor covered by an allocation is reserved."""
+    offer, free = deployable.offer, free_capacity(device, deployable, as_if_clean)
     bound = guests(device, deployable)
-    used_up = deployable.total == 1 and any(hold.one_time for hold in bound)
-    shut = not space.fitting or used_up
+    # Reserved under its guest already, so that there is no moment after the delete in which it looks free.
+    used_up = deployable.total == 1 and any(binding.one_time for binding in bound)
+    closed = not free.fits or used_up
 
-    def stock(resource_class: str, total: int, free: int, costs: Iterable[int]) -> Inventory:
-        needed: defaultdict[str, int] = defaultdict(int)
-        for hold, cost in zip(bound, costs, strict=True):
-            needed[hold.instance_uuid] += cost
+    def inventory(resource_class: str, total: int, left: int, costs: Iterable[int]) -> Inventory:
+        needed = Counter[str]()
+        for binding, cost in zip(bound, costs, strict=True):
+            needed[binding.instance_uuid] += cost
         covered = sum(min(cost, _allocated(actual, instance, resource_class)) for instance, cost in needed.items())
-        return Inventory(total, total if shut else min(total, max(0, total - free - covered)), max_unit=total)
+        total = max(total, 1)
+        return Inventory(total, total if closed else min(total, max(0, total - left - covered)), max_unit=total)
 
-    places = stock(offer.resource_class, deployable.total, space.open, (1 for _ in bound))
+    places = inventory(offer.resource_class, deployable.total, free.open, (1 for _ in bound))
     wanted = {offer.resource_class: places}
     if offer.pool:
-        sizes = [size.memory_mb for size, _ in space.fitting] or [size.memory_mb for size in offer.sizes]
-        memory = stock(names.MEMORY, offer.pool.memory_mb, space.memory_mb, (hold.memory_mb for hold in bound))
+        sizes = [max(size.memory_mb, 1) for size in [fit.size for fit in free.fits] or offer.sizes] or [1]
+        memory = inventory(names.MEMORY, offer.pool.memory_mb, free.memory_mb, (b.memory_mb for b in bound))
         wanted = {
             offer.resource_class: replace(places, max_unit=1),
             names.MEMORY: replace(memory, min_unit=min(sizes), max_unit=max(sizes)),
         }
         if offer.pool.millicores:
-            costs = (hold.millicores for hold in bound)
-            wanted[names.MILLICORES] = stock(names.MILLICORES, offer.pool.millicores, space.millicores, costs)
+            costs = (binding.millicores for binding in bound)
+            wanted[names.MILLICORES] = inventory(names.MILLICORES, offer.pool.millicores, free.millicores, costs)
     elif (before := actual.inventories.get(offer.resource_class)) and in_use(device, deployable, actual):
         # Nova writes a server's whole allocation again when it moves or changes, and max_unit is checked then.
         wanted[offer.resource_class] = replace(places, max_unit=max(places.max_unit, before.max_unit))
 
+    # Placement refuses to drop a class that has allocations.
     allocated = {name for allocation in actual.allocations.values() for name in allocation.resources}
-    kept = {name: replace(old, reserved=old.total) for name, old in actual.inventories.items() if name in allocated}
-    return kept | wanted
+    return {name: old for name, old in all_reserved(actual).items() if name in allocated} | wanted
 
 
-def may_change_type(device: StoredDevice, deployable: Deployable, actual: Provider) -> bool:
-    """Nothing uses the old type, and nothing can start to."""
-    # A guest that was handed over from another provider never had this one's type.
-    its = (
-        hold for hold in device.holds if (hold.offer_key, hold.rp_uuid) == (deployable.offer.key, deployable.rp_uuid)
-    )
+def all_reserved(provider: Provider) -> dict[str, Inventory]:
+    return {name: replace(inventory, reserved=inventory.total) for name, inventory in provider.inventories.items()}
+
+
+def may_change_type(device: DeviceState, deployable: Deployable, actual: Provider) -> bool:
+    """Whether nothing uses the provider's old type, and nothing can start to."""
+    # A binding that was handed over from another provider never had this one's type.
+    own = (b for b in device.bindings if b.offer_key == deployable.offer.key and b.rp_uuid == deployable.rp_uuid)
     return (
         actual.fully_reserved
         and not in_use(device, deployable, actual)
-        and all(hold.state is HoldState.SPENT for hold in its)
+        and all(binding.state is BindingState.SPENT for binding in own)
     )
 
 
-def unallocated(holds: Iterable[Hold], providers: Mapping[str, Provider]) -> set[str]:
-    """The bound holds whose instance has no allocation on their provider."""
+def places_allocated(provider: Provider) -> dict[str, int]:
+    """By consumer: how many ARQs its allocation stands for. A pool's memory and compute are not places."""
     return {
-        hold.uuid
-        for hold in holds
-        if hold.state is HoldState.BOUND
-        and hold.instance_uuid not in providers.get(hold.rp_uuid, Provider()).allocations
+        consumer: sum(amount for name, amount in allocation.resources.items() if name not in names.CAPACITY_CLASSES)
+        for consumer, allocation in provider.allocations.items()
     }
-
-
-def is_novas_mdev_parent(root: str, provider_name: str) -> bool:
-    return provider_name.startswith(f"{root}_") and bool(_NOVA_MDEV_PARENT.fullmatch(provider_name[len(root) + 1 :]))
-
-
-def rivalry(root: str, device: Device, others: Mapping[str, Collection[str]]) -> str | None:
-    """Why Nova's own providers rule out this device. `others` gives the mdev classes of each, by name."""
-    spellings: set[str] = set()
-    for key in (device.address, *(place.key for place in device.places)) if others else ():
-        spellings.update(f"{root}_{form}".lower() for form in (key, "pci_" + re.sub("[:.]", "_", key), f"{key}_{key}"))
-    for other, classes in others.items():
-        if other.lower() in spellings:
-            return f"also published as provider {other}: take it out of nova.conf or out of devices.yaml"
-        for offer in device.offers:
-            if offer.resource_class in classes:
-                return (
-                    f"Nova's own mdevs use {offer.resource_class} on this host (provider {other}): "
-                    "set another resource_class in devices.yaml"
-                )
-    return None
 
 
 def _allocated(actual: Provider, instance: str, resource_class: str) -> int:

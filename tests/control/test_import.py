@@ -99,7 +99,7 @@ def test_running_guests_and_their_providers_are_kept(make_rig, backend, tmp_path
     assert arq["created_at"].startswith("2024-05-06")
     assert rig.nova.get(f"{ARQS}/{waiting['uuid']}")["state"] == "Initial"
     assert rig.admin.get(f"/v2/device_profiles?name={profile['name']}")["device_profiles"][0]["uuid"] == profile["uuid"]
-    assert not rig.sql(tables.bindings.select().where(tables.bindings.c.untold > 0))
+    assert not rig.sql(tables.bindings.select().where(tables.bindings.c.pending_announcements > 0))
 
     move.tree.t4(T4), move.tree.t4("0000:af:00.0"), move.tree.attach(arq)
     move.tree.function(CARD, "10ee", "5004", "120000", driver="vfio-pci")

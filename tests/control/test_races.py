@@ -7,7 +7,7 @@ import pytest
 
 from accelsvc.clients.nova import Nova
 from accelsvc.clients.placement import Placement
-from accelsvc.conductor import aftermath, inventory, reaper
+from accelsvc.conductor import applier, reaper, reported_devices
 from accelsvc.db import devices, engine, tables
 from accelsvc.model.errors import Unavailable
 from tests.support import hardware
@@ -18,7 +18,7 @@ VGPU = {"resources:VGPU": "1"}
 
 @pytest.mark.parametrize("backend", SERVERS)
 def test_a_device_that_returns_just_as_it_is_forgotten_is_kept(make_rig, monkeypatch, backend):
-    rig, retire, store = make_rig(backend), aftermath.retire, inventory.store
+    rig, retire, store = make_rig(backend), applier.retire, reported_devices.store
     host, decided, report_has_read = rig.host(hardware.card()), threading.Event(), threading.Event()
     host.report()
     rig.pass_time(86401)
@@ -33,8 +33,8 @@ def test_a_device_that_returns_just_as_it_is_forgotten_is_kept(make_rig, monkeyp
         wait([forgetting], 1)  # in vain, if the report holds it up as it should
         return store(*arguments)
 
-    monkeypatch.setattr(aftermath, "retire", retire_then_wait)
-    monkeypatch.setattr(inventory, "store", wait_then_store)
+    monkeypatch.setattr(applier, "retire", retire_then_wait)
+    monkeypatch.setattr(reported_devices, "store", wait_then_store)
     with ThreadPoolExecutor(1) as pool:
         forgetting = pool.submit(rig.settle)
         assert decided.wait(60)
@@ -45,7 +45,7 @@ def test_a_device_that_returns_just_as_it_is_forgotten_is_kept(make_rig, monkeyp
 
 
 def test_the_old_type_does_not_come_back_if_the_pass_that_changed_it_was_cut_off(make_rig, monkeypatch):
-    rig, record = make_rig(), aftermath.Aftermath._record
+    rig, record = make_rig(), applier._record
     host = rig.host(hardware.t4(gigabytes=2))
 
     def fail_once_published(*arguments):
@@ -54,7 +54,7 @@ def test_the_old_type_does_not_come_back_if_the_pass_that_changed_it_was_cut_off
         record(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(aftermath.Aftermath, "_record", fail_once_published)
+        patch.setattr(applier, "_record", fail_once_published)
         host.report(hardware.t4(gigabytes=8))
     host.boot(VGPU)
     assert host.traits() == {"OWNER_CYBORG", "CUSTOM_NVIDIA_1EB8_T4_8Q"}
@@ -69,7 +69,7 @@ def test_a_controller_that_goes_silent_in_a_transaction_does_not_keep_its_locks(
     monkeypatch.setattr(engine, "IDLE_TRANSACTION_SECONDS", 1)
     silent = make_rig(backend).db.engine.connect()
     silent.exec_driver_sql("BEGIN")
-    devices.touch(silent, device.id)
+    devices.lock(silent, [device.id])
     with ThreadPoolExecutor(1) as pool:
         try:
             pool.submit(rig.nova.release, instance).result(15)

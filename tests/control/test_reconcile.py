@@ -17,10 +17,10 @@ def stock(rig, host, name="VGPU"):
     return found["total"], found["reserved"], found["max_unit"]
 
 
-def test_eight_cards_take_at_most_twenty_calls_and_a_settled_host_only_reads(rig, placement_calls):
+def test_eight_cards_take_at_most_21_calls_and_a_settled_host_only_reads(rig, placement_calls):
     placement_calls.clear()
     host = rig.host(*(hardware.t4(f"0000:{bus:02x}:00.0") for bus in range(8)))
-    assert len(placement_calls) <= 20
+    assert len(placement_calls) <= 21  # two for each card, and five for the host
     assert len(rig.placement.children(host.root)) == 8
     assert (host.traits(7), host.free(7), host.view()["placement_synced"]) == ({"OWNER_CYBORG", TWO}, {"VGPU": 8}, True)
     for index in range(3):

@@ -35,7 +35,8 @@ def test_a_database_that_is_empty_later_or_cyborgs_is_named_as_such(make_rig, tm
         schema.require_current(db)
     db.transact(schema.upgrade)
     db.run(lambda conn: conn.execute(sa.text("UPDATE alembic_version SET version_num = '9999'")))
-    schema.require_current(db)
+    with pytest.raises(ConfigError, match="later release"):
+        schema.require_current(db)
     with pytest.raises(ConfigError, match="later release"):
         db.transact(schema.upgrade)
     db.run(lambda conn: conn.execute(sa.text("CREATE TABLE extended_accelerator_requests (id INTEGER)")))
@@ -52,7 +53,10 @@ def test_the_database_of_each_release_opens_whole(make_rig, tmp_path, path):
     rig = make_rig(database={"connection": f"sqlite:///{file}"}, empty=False)
     rig.db.transact(schema.upgrade)
     for collection, before in recorded["shown"].items():
-        (after,) = rig.admin.get(f"/v2/{collection}").values()
+        # From 2.4 on, a handle has more keys than it had.
+        (after,) = (
+            rig.admin.at("2.3" if collection == "accelerator_requests" else "2.4").get(f"/v2/{collection}").values()
+        )
         assert [{key: new[key] for key in item} for item, new in zip(before, after, strict=True)] == before
     stored = rig.db.run(devices.of_host, 1)
-    assert [bool(part.seen) for device in stored for part in device.deployables] == [True] * len(stored) != []
+    assert [bool(part.sync.seen) for device in stored for part in device.deployables] == [True] * len(stored) != []

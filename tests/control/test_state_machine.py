@@ -326,7 +326,7 @@ class Histories(RuleBasedStateMachine):
         rig, placement = self.rig, Placement(self.rig.conf)
         placement._request = Interrupted(placement._request, tick).__getattr__("__call__")
         self.time.skip(11)  # past the lease of one that crashed
-        for host_id in rig.db.run(worklist.due, 1):
+        for host_id in rig.db.run(worklist.due, 1, rig.conf.conductor.verify_interval):
             Reconciler(rig.conf, Interrupted(rig.db, tick), placement, rig.notifier).reconcile(host_id)
 
     @initialize(events=BURSTS)

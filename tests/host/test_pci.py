@@ -3,10 +3,11 @@ import shutil
 import pytest
 
 from accelsvc.drivers.shared import cards
-from accelsvc.model import room
+from accelsvc.model.binding import Binding, BindingState
+from accelsvc.model.devices import Deployable, DeviceState
 from accelsvc.model.errors import NoPlace, StillCleaning
 from accelsvc.model.inventory import MAX_PLACES, Health
-from accelsvc.model.records import Deployable, Hold, HoldState, StoredDevice
+from accelsvc.model.place_selection import select_place
 from tests.host.scans import device, devices, figures, free_places, is_withheld, scan
 
 CARD, OTHER = "0000:3b:00.0", "0000:af:00.0"
@@ -65,11 +66,13 @@ def test_a_function_that_a_guest_has_open_takes_no_other(host, vfs):
 def test_a_bind_waits_for_a_released_function_that_was_last_seen_open(host):
     host.function(CARD, "10de", "1eb8", driver="vfio-pci", enable=1)
     card = device(host, "driver: nvidia")
-    deployable = Deployable(1, "deployable", "name", "provider", card.offers[0], 1)
-    released = Hold("bind", HoldState.CLEANING, "", CARD, 0, "server", "provider", "PGPU", "PCI")
+    deployable = Deployable(1, "deployable", 1, "name", "provider", card.offers[0], 1)
+    released = Binding(
+        "bind", BindingState.CLEANING, "arq", "server", None, "host", 1, "provider", "", CARD, 0, "PGPU", "PCI"
+    )
     for holds, refusal in (((released,), StillCleaning), ((), NoPlace)):
         with pytest.raises(NoPlace) as caught:
-            room.seat(StoredDevice(1, "device", 0, card, holds=holds), deployable, {})
+            select_place(DeviceState(card, holds), deployable, {})
         assert caught.type is refusal
 
 

@@ -110,7 +110,7 @@ class Rig:
     def settle(self):
         """Let the conductor do what is due."""
         self.sql(tables.hosts.update().values(busy_until=clock.now()))
-        for host_id in self.db.run(worklist.due, 1000):
+        for host_id in self.db.run(worklist.due, 1000, self.conf.conductor.verify_interval):
             assert any(not self.reconciler.reconcile(host_id) for _ in range(6)), "the reconciler does not come to rest"
 
     def verify(self):

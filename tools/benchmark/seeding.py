@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from accelsvc.common import clock
 from accelsvc.db import tables
-from accelsvc.model.records import Allocation, Inventory, Provider
+from accelsvc.model.placement import Allocation, Inventory, Provider
 from accelsvc.rpc import wire
 from tests.support import hardware
 from tools.benchmark import reports
@@ -82,12 +82,17 @@ def _host(number, known, ours, theirs):
         | dict.fromkeys(("last_seen_at", "busy_until", "created_at"), now)
         | {"id": host_id, "root_names": found.root_names, "root_uuid": root, "digest": wire.digest(found)}
         | {
-            "machine": "boot",
+            "boot_id": "boot",
+            "full_read_at": clock.after(-random.Random(number).uniform(0, 80000)),
+            "root_generation": GENERATION,
+            "root_traits": frozenset({"OWNER_NOVA"}),
             "synced": True,
             "verify_at": clock.after(random.Random(number).uniform(0, VERIFY_INTERVAL)),
         }
     )
-    _provider(theirs, known, (root_id, root, name(number)), root_id, ("VCPU", 128), ["COMPUTE_ACCELERATORS"])
+    _provider(
+        theirs, known, (root_id, root, name(number)), root_id, ("VCPU", 128), ["COMPUTE_ACCELERATORS", "OWNER_NOVA"]
+    )
     for card, facts in enumerate(found.devices):
         row_id = root_id + 1 + card
         provider, title, guests = uuid(PROVIDER, row_id), f"{name(number)}_accel_{facts.address}", servers(number, card)
@@ -106,7 +111,13 @@ def _host(number, known, ours, theirs):
         allocations = {uuid(SERVER, server): Allocation({"VGPU": 1}, 1) for server in guests}
         ours["deployables"].append(
             {"id": row_id, "uuid": uuid(DEPLOYABLE, row_id), "device_id": row_id, "name": title, "rp_uuid": provider}
-            | {"offer": facts.offers[0], "total": 16, "published_traits": TRAITS, "created_at": now}
+            | {
+                "offer": facts.offers[0],
+                "total": 16,
+                "published_traits": TRAITS,
+                "driver_traits": TRAITS - {"OWNER_CYBORG"},
+                "created_at": now,
+            }
             | {"seen": Provider(GENERATION, {"VGPU": Inventory(16, max_unit=16)}, TRAITS, allocations)}
         )
         for index, (key, value) in enumerate(zip(("rc", "trait0", "trait1"), ("VGPU", *TRAITS), strict=True)):
@@ -131,7 +142,13 @@ def _host(number, known, ours, theirs):
                     "place": facts.address,
                     "slot": slot,
                 }
-                | {"one_time": False, "needs_cleaning": True, "arq_uuid": arq, "profile_name": "simulated", "untold": 0}
+                | {
+                    "one_time": False,
+                    "needs_cleaning": True,
+                    "arq_uuid": arq,
+                    "profile_name": "simulated",
+                    "pending_announcements": 0,
+                }
                 | {"hostname": name(number), "device_uuid": uuid(CARD, row_id), "driver": "nvidia", "rp_uuid": provider}
                 | {
                     "resource_class": "VGPU",

@@ -10,7 +10,7 @@ from accelsvc.api import decoding
 from accelsvc.api.call import Call
 from accelsvc.api.fields import Id, Line, NextLinks, Paged, Resource, is_uuid, uuid_in_path
 from accelsvc.db import attributes, deployables, devices
-from accelsvc.db.engine import Row
+from accelsvc.model import devices as records
 from accelsvc.model import names
 from accelsvc.model.errors import Conflict, Invalid, NotFound
 
@@ -44,9 +44,10 @@ class Attributes(Struct):
 
 def index(call: Call, query: AttributeQuery) -> Attributes:
     """List attributes."""
-    rows = call.db.run(attributes.listing, {"deployable_id": query.deployable_id, "key": query.key}, query.page)
+    found = call.db.run(attributes.listing, {"deployable_id": query.deployable_id, "key": query.key}, query.page)
     return Attributes(
-        [_view(call, row) for row in rows], query.next_links(call, "attributes", [row.uuid for row in rows])
+        [_view(call, stored) for stored in found],
+        query.next_links(call, "attributes", [stored.uuid for stored in found]),
     )
 
 
@@ -65,27 +66,27 @@ def create(call: Call, body: NewAttribute) -> Attribute:
     if key.startswith(attributes.TRAIT_KEY) and (not names.is_trait(value) or value in names.NOVA_TRAITS):
         raise Invalid("value: a trait is CUSTOM_ followed by A-Z, 0-9 and _, or a standard one that is not Nova's own")
 
-    def work(conn: sa.Connection) -> Row:
+    def work(conn: sa.Connection) -> records.Attribute:
         deployable_id = _deployable_id(conn, deployable)
-        devices.touch(conn, attributes.device_of(conn, deployable_id))
+        devices.lock(conn, [attributes.device_of(conn, deployable_id)])
         if len(attributes.of(conn, [deployable_id])[deployable_id]) >= MAX_ATTRIBUTES:
             raise Conflict(f"deployable_id: a deployable has at most {MAX_ATTRIBUTES} attributes")
         return attributes.add(conn, deployable_id, key, value)
 
-    row = call.db.transact(work)
+    stored = call.db.transact(work)
     call.notifier.wake()
-    return _view(call, row)
+    return _view(call, stored)
 
 
 def delete(call: Call, uuid: str) -> None:
     """Delete an attribute that an operator added."""
 
     def work(conn: sa.Connection) -> None:
-        row = attributes.get(conn, uuid_in_path(uuid, NotFound))
-        if not row.by_operator:
+        stored = attributes.get(conn, uuid_in_path(uuid, NotFound))
+        if not stored.by_operator:
             raise Conflict(f"attribute {uuid} comes from the driver: change devices.yaml instead")
-        devices.touch(conn, attributes.device_of(conn, row.deployable_id))
-        attributes.remove(conn, row.id)
+        devices.lock(conn, [attributes.device_of(conn, stored.deployable_id)])
+        attributes.remove(conn, stored.id)
 
     call.db.transact(work)
     call.notifier.wake()
@@ -94,13 +95,11 @@ def delete(call: Call, uuid: str) -> None:
 def _deployable_id(conn: sa.Connection, given: int | str) -> int:
     if not is_uuid(str(given)):
         return int(decoding.convert(given, Id, "deployable_id", strict=False))
-    for row in deployables.listing(conn, {"uuid": str(UUID(str(given)))}):
-        return int(row.id)
+    for stored in deployables.listing(conn, {"uuid": str(UUID(str(given)))}):
+        return stored.id
     raise NotFound(f"deployable_id: deployable {given} was not found")
 
 
-def _view(call: Call, row: Row) -> Attribute:
-    _, uuid, deployable_id, key, value, _, created, updated = row
-    return Attribute(
-        deployable_id=deployable_id, key=key, value=value, **call.resource_fields("attributes", uuid, created, updated)
-    )
+def _view(call: Call, stored: records.Attribute) -> Attribute:
+    resource = call.resource_fields("attributes", stored.uuid, stored.created_at, stored.updated_at)
+    return Attribute(deployable_id=stored.deployable_id, key=stored.key, value=stored.value, **resource)

@@ -11,8 +11,8 @@ from accelsvc.api import versions
 from accelsvc.api.call import Call
 from accelsvc.api.fields import Line, uuid_in_path
 from accelsvc.api.handlers.arqs import reachable, start_cleaning
-from accelsvc.db import arqs, binder
-from accelsvc.db.binder import Wish
+from accelsvc.db import binder, releases
+from accelsvc.model.arq import BindRequest
 from accelsvc.model.errors import Error, Forbidden, Invalid, NoPlace, StillCleaning
 
 CLEANING_WAIT_SECONDS = 10
@@ -36,14 +36,14 @@ def patch(call: Call, body: Patch) -> None:
     if len(kinds) > 1:
         raise Invalid("op: one request either adds (binds) or removes (unbinds)")
     values = {str(uuid): _values(call, uuid, operations) for uuid, operations in body.items()}
-    wishes = {uuid: _wish(uuid, given) for uuid, given in values.items()} if kinds == {"add"} else None
+    requests = {uuid: _bind_request(uuid, given) for uuid, given in values.items()} if kinds == {"add"} else None
     call.require_service_token("binding or unbinding an accelerator request")
-    if wishes:
-        _counted_bind(call, wishes)
+    if requests:
+        _counted_bind(call, requests)
         return
 
-    def unbind(conn: sa.Connection) -> arqs.Released:
-        return arqs.release(conn, reachable(call, conn, list(values), all_needed=True), unbind=True)
+    def unbind(conn: sa.Connection) -> releases.Released:
+        return releases.release(conn, reachable(call, conn, list(values), all_needed=True), unbind=True)
 
     start_cleaning(call, call.db.transact(unbind))
 
@@ -66,7 +66,7 @@ def _values(call: Call, uuid: UUID, operations: list[Operation]) -> dict[str, st
     return values
 
 
-def _wish(uuid: str, values: dict[str, str | None]) -> Wish:
+def _bind_request(uuid: str, values: dict[str, str | None]) -> BindRequest:
     for path in (*NEEDED, *values):
         if not values.get(path):
             raise Invalid(f"{uuid}: a bind needs a value for {path}")
@@ -77,16 +77,16 @@ def _wish(uuid: str, values: dict[str, str | None]) -> Wish:
         except ValueError:
             raise Invalid(f"{uuid}: the value for {path} is not a UUID") from None
 
-    return Wish(
+    return BindRequest(
         str(values["/hostname"]), as_uuid("/device_rp_uuid"), as_uuid("/instance_uuid"), values.get("/project_id")
     )
 
 
-def _counted_bind(call: Call, wishes: dict[str, Wish]) -> None:
+def _counted_bind(call: Call, requests: dict[str, BindRequest]) -> None:
     began = time.monotonic()
     failure: str | None = "error"
     try:
-        call.runtime.waiting.for_host.retry(lambda: _bind(call, wishes), StillCleaning, CLEANING_WAIT_SECONDS)
+        call.runtime.waiting.for_host.retry(lambda: _bind(call, requests), StillCleaning, CLEANING_WAIT_SECONDS)
         failure = None
     except NoPlace as error:
         failure = "cleaning" if isinstance(error, StillCleaning) else "no_place"
@@ -99,13 +99,13 @@ def _counted_bind(call: Call, wishes: dict[str, Wish]) -> None:
         call.runtime.bind_counts.observe(time.monotonic() - began, failure)
 
 
-def _bind(call: Call, wishes: dict[str, Wish]) -> None:
+def _bind(call: Call, requests: dict[str, BindRequest]) -> None:
     while True:
-        outcome = call.db.transact(binder.bind, wishes, call.caller.project_id, call.is_admin)
+        outcome = call.db.transact(binder.bind, requests, call.caller.project_id, call.is_admin)
         if outcome.leftovers:
             # Nova leaves them when it reschedules, and would attach them too. They go even if this bind fails.
-            for instance in {wish.instance_uuid for wish in wishes.values()}:
-                start_cleaning(call, call.db.transact(arqs.release_instance, instance, keep=wishes.keys()))
+            for instance in {request.instance_uuid for request in requests.values()}:
+                start_cleaning(call, call.db.transact(releases.release_instance, instance, keep=requests.keys()))
         elif outcome.refusal is None:
             if outcome.urgent:
                 call.notifier.wake()

@@ -11,6 +11,7 @@ from msgspec import UNSET, Meta, Struct
 from accelsvc.api.call import Call
 from accelsvc.api.fields import Id, Line, NextLinks, Resource, Sorted, uuid_in_path
 from accelsvc.db import attributes, deployables, paging
+from accelsvc.model.devices import DeployableSummary
 from accelsvc.model.errors import Invalid, NotFound
 
 
@@ -79,19 +80,20 @@ def program(call: Call, uuid: str, body: Programmings, again: str = "") -> None:
 
 
 def _views(conn: sa.Connection, call: Call, filters: Mapping[str, object], page: paging.Page) -> list[Deployable]:
-    rows = deployables.listing(conn, filters, page)
-    pairs = attributes.of(conn, [row.id for row in rows])
-    views = []
-    for row_id, uuid, name, total, device_id, rp_uuid, driver, created, updated in rows:
-        view = Deployable(
-            name=name,
-            num_accelerators=total,
-            device_id=device_id,
-            rp_uuid=rp_uuid,
-            driver_name=driver,
-            attributes_list=msgspec.json.encode([{key: value} for key, value in pairs[row_id].items()]).decode(),
-            **call.resource_fields("deployables", uuid, created, updated),
-        )
-        view.links.append({"href": f"{call.base_url}/deployables/{uuid}", "rel": "bookmark"})
-        views.append(view)
-    return views
+    found = deployables.listing(conn, filters, page)
+    pairs = attributes.of(conn, [deployable.id for deployable in found])
+    return [_view(call, deployable, pairs[deployable.id]) for deployable in found]
+
+
+def _view(call: Call, deployable: DeployableSummary, pairs: Mapping[str, str]) -> Deployable:
+    view = Deployable(
+        name=deployable.name,
+        num_accelerators=deployable.total,
+        device_id=deployable.device_id,
+        rp_uuid=deployable.rp_uuid,
+        driver_name=deployable.driver,
+        attributes_list=msgspec.json.encode([{key: value} for key, value in pairs.items()]).decode(),
+        **call.resource_fields("deployables", deployable.uuid, deployable.created_at, deployable.updated_at),
+    )
+    view.links.append({"href": f"{call.base_url}/deployables/{deployable.uuid}", "rel": "bookmark"})
+    return view

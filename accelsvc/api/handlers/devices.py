@@ -11,13 +11,13 @@ from msgspec import UNSET, Struct, UnsetType
 from accelsvc.api import versions
 from accelsvc.api.call import Call
 from accelsvc.api.fields import NO_REASON, Line, NextLinks, Reason, Resource, Sorted, uuid_in_path
-from accelsvc.db import bindings, devices, paging
-from accelsvc.db.engine import Row
+from accelsvc.db import bindings, device_lists, devices, paging
 from accelsvc.model import capacity
+from accelsvc.model.binding import BindingEvent
 from accelsvc.model.capacity import Places
+from accelsvc.model.devices import DeviceStatus, DeviceSummary
 from accelsvc.model.errors import NotFound
 from accelsvc.model.inventory import Health
-from accelsvc.model.records import StoredDevice
 
 LOG = logging.getLogger(__name__)
 
@@ -75,73 +75,79 @@ def show(call: Call, uuid: str) -> Device:
     """Show a device."""
     for device in call.db.run(_views, call, {"uuid": uuid_in_path(uuid, NotFound)}, paging.ALL):
         return device
-    raise NotFound(f"device {uuid} was not found")
+    raise device_lists.not_found(uuid)
 
 
 def disable(call: Call, uuid: str, body: Reason = NO_REASON) -> None:
     """Take a device out of use. Its guests stay."""
-    _announce(
-        call, "disable", call.db.transact(devices.set_disabled, uuid_in_path(uuid, NotFound), body.reason or ""), body
-    )
+    _announce(call, "disable", call.db.transact(_set_disabled, uuid, body.reason or ""), body)
 
 
 def enable(call: Call, uuid: str) -> None:
     """Put a device back in use. It stays out while its host is disabled."""
-    _announce(call, "enable", call.db.transact(devices.set_disabled, uuid_in_path(uuid, NotFound), None), NO_REASON)
+    _announce(call, "enable", call.db.transact(_set_disabled, uuid, None), NO_REASON)
 
 
 def clear(call: Call, uuid: str, body: Clearing = Clearing()) -> None:  # noqa: B008  frozen
     """Return places that `one_time_use` withholds, and with `force` those whose clean-up is stuck."""
 
-    def work(conn: sa.Connection) -> tuple[Row, int]:
-        row = devices.get(conn, uuid_in_path(uuid, NotFound))
-        devices.touch(conn, row.id)
-        return row, bindings.clear(conn, row.id, body.force)
+    def work(conn: sa.Connection) -> tuple[DeviceSummary, int]:
+        device = device_lists.summary(conn, uuid_in_path(uuid, NotFound))
+        devices.lock(conn, [device.id])
+        event = BindingEvent.FORCE_CLEAR if body.force else BindingEvent.CLEAR
+        changed = bindings.apply(conn, event, bindings.of_device(conn, device.id))
+        return device, sum(not binding.state.holds_place for binding in changed)
 
-    row, number = call.db.transact(work)
-    _announce(call, "clear", row, body, places=number, force=body.force)
+    device, returned = call.db.transact(work)
+    _announce(call, "clear", device, body, places=returned, force=body.force)
 
 
-def view(call: Call, row: Row, stored: StoredDevice | None) -> Device:
-    _, uuid, disabled, kind, vendor, product, model, address, driver, hostname, created, updated, *_ = row
+def status_view(call: Call, status: DeviceStatus) -> Device:
+    """With the fields of microversion 2.4."""
+    device, counted = _view(call, status.summary), capacity.by_deployable(status)
+    device.host, device.driver, device.address = status.host, status.summary.driver, status.summary.address
+    device.numa_node, device.health = status.facts.numa_node, status.health
+    device.places = Places.of(*(free for _, free in counted))
+    if status.disabled is not None:
+        withheld = [status.disabled or "disabled"]
+    elif len(counted) > 1 and not status.fault:
+        withheld = [f"{deployable.offer.type_name}: {free.reason}" for deployable, free in counted if free.reason]
+    else:
+        withheld = [free.reason for _, free in counted if free.reason]
+    silence = "its host is not reporting" if status.health is Health.UNKNOWN else None
+    device.reason = "; ".join(dict.fromkeys(filter(None, [silence, status.fault, *withheld]))) or None
+    return device
+
+
+def _view(call: Call, summary: DeviceSummary) -> Device:
     device = Device(
-        type=kind,
-        vendor=vendor,
-        model=model,
-        hostname=hostname,
-        std_board_info=msgspec.json.encode({"address": address, "product_id": product}).decode(),
-        vendor_board_info=msgspec.json.encode({"driver": driver}).decode(),
-        **call.resource_fields("devices", uuid, created, updated),
+        type=summary.type,
+        vendor=summary.vendor_id,
+        model=summary.model,
+        hostname=summary.hostname,
+        std_board_info=msgspec.json.encode({"address": summary.address, "product_id": summary.product_id}).decode(),
+        vendor_board_info=msgspec.json.encode({"driver": summary.driver}).decode(),
+        **call.resource_fields("devices", summary.uuid, summary.created_at, summary.updated_at),
     )
     if call.version >= versions.DEVICE_STATUS:
-        device.status = "enabled" if disabled is None else "maintaining"
-    if stored:
-        parts = capacity.rooms(stored)
-        rooms = [room for _, room in parts]
-        withheld = [room.reason for room in rooms]
-        if len(parts) > 1 and not stored.fault:
-            withheld = [room.reason and f"{part.offer.type_name}: {room.reason}" for part, room in parts]
-        device.host, device.driver, device.address = row.host, driver, address
-        device.numa_node, device.health = stored.facts.numa_node, Health(row.health)
-        device.places = Places.of(*rooms)
-        reasons = [
-            "its host is not reporting" if device.health is Health.UNKNOWN else None,
-            stored.fault,
-            *(withheld if disabled is None else [disabled or "disabled"]),
-        ]
-        device.reason = "; ".join(dict.fromkeys(filter(None, reasons))) or None
+        device.status = "enabled" if summary.disabled is None else "maintaining"
     return device
 
 
 def _views(conn: sa.Connection, call: Call, filters: Mapping[str, object], page: paging.Page) -> list[Device]:
     if call.version < versions.FLEET:
-        return [view(call, row, None) for row in devices.listing(conn, filters, page)]
-    rows = devices.listing(conn, filters, page, call.up_since)
-    return [view(call, row, stored) for row, stored in zip(rows, devices.stored(conn, rows), strict=True)]
+        return [_view(call, summary) for summary in device_lists.summaries(conn, filters, page)]
+    return [status_view(call, status) for status in device_lists.statuses(conn, call.host_down_after, filters, page)]
 
 
-def _announce(call: Call, action: str, row: Row, body: Reason, **details: object) -> None:
+def _set_disabled(conn: sa.Connection, uuid: str, reason: str | None) -> DeviceSummary:
+    device = device_lists.summary(conn, uuid_in_path(uuid, NotFound))
+    devices.set_disabled(conn, device.id, reason)
+    return device
+
+
+def _announce(call: Call, action: str, device: DeviceSummary, body: Reason, **details: object) -> None:
     call.notifier.wake()
-    facts = {"uuid": row.uuid, "hostname": row.hostname, "address": row.address, "reason": body.reason} | details
-    call.notifier.notify(f"device.{action}", facts)
-    LOG.warning("Device %s by %s: %s", action, call.who, facts)
+    facts = {"uuid": device.uuid, "hostname": device.hostname, "address": device.address, "reason": body.reason}
+    call.notifier.notify(f"device.{action}", facts | details)
+    LOG.warning("Device %s by %s: %s", action, call.who, facts | details)

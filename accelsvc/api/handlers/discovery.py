@@ -39,6 +39,6 @@ def v2(call: Call) -> Version:
 
 
 def healthcheck(call: Call) -> Healthy:
-    """Answer 200 if the database does, and else 503. Nova's calls need nothing more."""
-    call.db.run(schema.ping)
+    """Answer 200 if the database does and has this release's schema, and else 503. Nova's calls need nothing more."""
+    call.db.run(schema.check_health)
     return Healthy()

@@ -3,14 +3,13 @@
 import logging
 from typing import Literal
 
-import sqlalchemy as sa
 from msgspec import UNSET, Struct
 
 from accelsvc.api.call import Call
 from accelsvc.api.fields import NO_REASON, NextLinks, Paged, Reason
 from accelsvc.common import clock
 from accelsvc.db import hosts
-from accelsvc.db.engine import Row
+from accelsvc.model import host as records
 
 LOG = logging.getLogger(__name__)
 
@@ -41,13 +40,13 @@ class Hosts(Struct):
 
 def index(call: Call, query: HostQuery) -> Hosts:
     """List hosts."""
-    rows = call.db.run(hosts.listing, call.up_since, {"state": query.state}, query.page)
-    return Hosts([_view(row) for row in rows], query.next_links(call, "hosts", [row.name for row in rows]))
+    found = list(map(view, call.db.run(hosts.statuses, call.host_down_after, {"state": query.state}, query.page)))
+    return Hosts(found, query.next_links(call, "hosts", [host.name for host in found]))
 
 
 def show(call: Call, name: str) -> Host:
     """Show a host, by the name of its agent or of its root provider."""
-    return call.db.run(find, call, name)
+    return view(call.db.run(hosts.status, call.host_down_after, name))
 
 
 def rescan(call: Call, name: str) -> None:
@@ -70,31 +69,26 @@ def delete(call: Call, name: str) -> None:
     _announce(call, "delete", call.db.transact(hosts.mark_deleted, name), NO_REASON)
 
 
-def find(conn: sa.Connection, call: Call, name: str) -> Host:
-    for row in hosts.listing(conn, call.up_since, {"name": hosts.get(conn, name).name}):
-        return _view(row)
-    raise hosts.not_found(name)
-
-
-def _view(row: Row) -> Host:
+def view(status: records.HostStatus) -> Host:
+    host = status.host
     return Host(
-        name=row.name,
-        hostname=row.hostname,
-        root_provider_uuid=row.root_uuid,
-        state=row.state,
-        status="enabled" if row.disabled is None else "maintaining",
-        reason=row.disabled or None,
-        last_seen_at=row.last_seen_at and clock.text(row.last_seen_at),
-        placement_synced=bool(row.synced and not row.dirty),
-        problems=hosts.problems(row),
-        devices=row.devices,
-        agent_version=row.agent_version,
-        file_digest=row.file_digest,
+        name=host.name,
+        hostname=host.hostname,
+        root_provider_uuid=host.root_uuid,
+        state="up" if status.is_up else "down",
+        status="enabled" if host.disabled is None else "maintaining",
+        reason=host.disabled or None,
+        last_seen_at=clock.text(host.last_seen_at) if host.last_seen_at else None,
+        placement_synced=host.synced and not status.has_dirty_devices,
+        problems=status.problems,
+        devices=status.devices,
+        agent_version=host.agent_version,
+        file_digest=host.file_digest,
     )
 
 
-def _announce(call: Call, action: str, row: Row, body: Reason) -> None:
+def _announce(call: Call, action: str, host: records.Host, body: Reason) -> None:
     call.notifier.wake()
-    facts = {"host": row.name, "hostname": row.hostname, "reason": body.reason}
+    facts = {"host": host.name, "hostname": host.hostname, "reason": body.reason}
     call.notifier.notify(f"host.{action}", facts)
     LOG.warning("Host %s by %s: %s", action, call.who, facts)

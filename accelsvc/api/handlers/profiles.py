@@ -11,9 +11,9 @@ from accelsvc.api.fields import Name, NextLinks, Paged, Query, Resource, Text, i
 from accelsvc.clients import availability
 from accelsvc.clients.availability import Availability
 from accelsvc.db import profiles
-from accelsvc.db.engine import Row
 from accelsvc.model import profiles as rules
 from accelsvc.model.errors import Invalid, NotFound
+from accelsvc.model.profiles import DeviceProfile
 
 
 class NewProfile(Struct):
@@ -48,9 +48,9 @@ class Profiles(Struct):
 
 def index(call: Call, query: ProfileQuery) -> Profiles:
     """List device profiles. With a service token, their groups have the traits that keep them off Nova's providers."""
-    rows = call.db.run(profiles.listing, None if query.name is None else query.name.split(","), query.page)
-    links = query.next_links(call, "device_profiles", [row.uuid for row in rows])
-    return Profiles([_view(call, row) for row in rows], links)
+    found = call.db.run(profiles.listing, None if query.name is None else query.name.split(","), query.page)
+    links = query.next_links(call, "device_profiles", [stored.uuid for stored in found])
+    return Profiles([_view(call, stored) for stored in found], links)
 
 
 def show(call: Call, profile: str) -> OneProfile:
@@ -64,8 +64,8 @@ def create(call: Call, body: Annotated[list[NewProfile], Meta(min_length=1, max_
     """Create a device profile."""
     (new,) = body
     groups = rules.checked_groups(new.groups)
-    row = call.db.transact(profiles.create, str(new.uuid or uuid4()), new.name, new.description, groups)
-    return _view(call, row, as_stored=True)
+    stored = call.db.transact(profiles.create, str(new.uuid or uuid4()), new.name, new.description, groups)
+    return _view(call, stored, as_stored=True)
 
 
 def delete(call: Call, profile: str) -> None:
@@ -92,14 +92,18 @@ def check(call: Call, profile: str) -> Availability:
         return availability.check(call.runtime.placement, groups)
 
 
-def _find(call: Call, profile: str) -> Row:
-    row = call.db.run(profiles.by_uuid, profile.lower()) if is_uuid(profile) else call.db.run(profiles.by_name, profile)
-    if row is None:
+def _find(call: Call, profile: str) -> DeviceProfile:
+    stored = (
+        call.db.run(profiles.by_uuid, profile.lower()) if is_uuid(profile) else call.db.run(profiles.by_name, profile)
+    )
+    if stored is None:
         raise NotFound(f"device profile {profile} was not found")
-    return row
+    return stored
 
 
-def _view(call: Call, row: Row, as_stored: bool = False) -> Profile:
-    groups = row.groups if as_stored or not call.has_service_token else list(map(rules.for_scheduling, row.groups))
-    resource = call.resource_fields("device_profiles", row.uuid, row.created_at, row.updated_at)
-    return Profile(name=row.name, description=row.description, groups=groups, **resource)
+def _view(call: Call, stored: DeviceProfile, as_stored: bool = False) -> Profile:
+    groups = (
+        stored.groups if as_stored or not call.has_service_token else list(map(rules.for_scheduling, stored.groups))
+    )
+    resource = call.resource_fields("device_profiles", stored.uuid, stored.created_at, stored.updated_at)
+    return Profile(name=stored.name, description=stored.description, groups=groups, **resource)

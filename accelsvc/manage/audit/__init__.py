@@ -9,12 +9,12 @@ from oslo_config import cfg
 from accelsvc.clients import session
 from accelsvc.clients.nova import Nova
 from accelsvc.clients.placement import Placement
-from accelsvc.conductor.reconciler import CLEANING_GRACE
 from accelsvc.db import engine, schema
-from accelsvc.manage.audit import mending
+from accelsvc.manage.audit import repair
 from accelsvc.manage.audit.findings import Outcome
 from accelsvc.manage.audit.survey import Survey
 from accelsvc.model.errors import Unavailable
+from accelsvc.model.reconcile_plan import CLEANING_GRACE
 
 SETTLE_SECONDS = int(CLEANING_GRACE.total_seconds()) + 1
 
@@ -55,7 +55,7 @@ def _audit(conf: cfg.ConfigOpts, db: engine.Database, args: argparse.Namespace) 
         nova = None if args.without_nova else _nova(conf)
     except Unavailable as error:
         unchecked.append(f"where servers are: {error}")
-    survey = Survey(db, placement, nova, lambda line: print(line, file=sys.stderr, flush=True))
+    survey = Survey(conf, db, placement, nova, lambda line: print(line, file=sys.stderr, flush=True))
     findings = survey.look()
     if findings and args.settle:
         # The three are not read at one instant, and a boot or a delete changes them one by one.
@@ -63,7 +63,7 @@ def _audit(conf: cfg.ConfigOpts, db: engine.Database, args: argparse.Namespace) 
         findings &= survey.look({found.host for found in findings})
     fixed = []
     if args.fix and (fixable := [found for found in findings if found.fixable]):
-        mending.mend(conf, db, placement, survey.nova, fixable)
+        repair.repair(conf, db, placement, survey.nova, fixable)
         hosts, keys = {found.host for found in fixable}, {found.key for found in findings}
         findings = {found for found in findings if found.host and found.host not in hosts}
         findings |= {found for found in survey.look(hosts) if found.key in keys}

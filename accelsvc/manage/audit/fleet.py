@@ -5,11 +5,10 @@ from concurrent.futures import Executor
 
 from accelsvc.clients import availability
 from accelsvc.clients.placement import Placement
-from accelsvc.db.engine import Row
 from accelsvc.manage.audit.findings import Finding
 from accelsvc.manage.audit.publishing import Supply
-from accelsvc.model import names, profiles, providers
-from accelsvc.model.profiles import Group
+from accelsvc.model import names, obstacles, profiles
+from accelsvc.model.profiles import DeviceProfile, Group
 
 
 def unknown_providers(placement: Placement, ours: Collection[str], hosts: Mapping[str, str]) -> Iterator[Finding]:
@@ -39,10 +38,12 @@ def shared_classes(placement: Placement, pool: Executor, supplies: Iterable[Supp
         node
         for node in nodes.values()
         if node.parent_provider_uuid
-        and providers.is_novas_mdev_parent(nodes[node.parent_provider_uuid].name, node.name)
+        and obstacles.is_novas_mdev_parent(nodes[node.parent_provider_uuid].name, node.name)
     ]
-    stocks = pool.map(placement.inventories, [node.uuid for node in novas])
-    examples = {name: node.name for node, stock in zip(novas, stocks, strict=True) for name in stock}
+    inventories = pool.map(placement.inventories, [node.uuid for node in novas])
+    examples = {
+        name: node.name for node, classes_of_node in zip(novas, inventories, strict=True) for name in classes_of_node
+    }
     for name in sorted(classes & examples.keys()):
         difference = (
             f"Nova's own mdevs use this class too (provider {examples[name]}), so a flavor with a bare "
@@ -53,16 +54,16 @@ def shared_classes(placement: Placement, pool: Executor, supplies: Iterable[Supp
 
 
 def unmatched_profiles(
-    placement: Placement, rows: Iterable[Row], hosts: Collection[frozenset[Supply]]
+    placement: Placement, stored: Iterable[DeviceProfile], hosts: Collection[frozenset[Supply]]
 ) -> Iterator[Finding]:
     """A profile whose devices are all busy or disabled does match. `hosts` has what each kind of host supplies."""
-    for row in rows:
-        groups = [profiles.for_scheduling(group) for group in row.groups]
+    for profile in stored:
+        groups = [profiles.for_scheduling(group) for group in profile.groups]
         if not any(all(any(_serves(supply, group) for supply in host) for group in groups) for host in hosts):
-            reason = availability.check(placement, row.groups).reason
+            reason = availability.check(placement, profile.groups).reason
             difference = "no host has devices that match it" + (f"; {reason}" if reason else "")
             remedy = "Offer such a device in devices.yaml, or replace the profile and the flavors that name it."
-            yield Finding("", "unmatched-profile", row.name, difference, remedy)
+            yield Finding("", "unmatched-profile", profile.name, difference, remedy)
 
 
 def _serves(supply: Supply, group: Group) -> bool:

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from accelsvc.clients.nova import Nova
 from accelsvc.clients.session import Refused
-from accelsvc.db.engine import Row
 from accelsvc.manage.audit.findings import Finding
-from accelsvc.model import names
+from accelsvc.model import providers
+from accelsvc.model.binding import Binding
 from accelsvc.model.orphans import Server, Verdict, verdict
-from accelsvc.model.records import Deployable, Provider
+from accelsvc.model.reconcile_plan import ProviderPlan
 
 _LOOK = "Look at it with `openstack server show {server}`."
 _FREE = "openstack resource provider allocation delete {server}"
@@ -19,16 +19,16 @@ _UNASKED = "was not looked up in Nova"
 
 
 def compare(
-    host: str, root: str, bound: Sequence[Row], actual: Mapping[str, tuple[Deployable, Provider]], nova: Nova | None
+    host: str, root: str, bound: Sequence[Binding], plans: Mapping[str, ProviderPlan], nova: Nova | None
 ) -> Iterator[Finding]:
-    """`bound` has the host's bindings that are bound."""
-    held: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    """`bound` has the host's bindings that are bound, and `plans` its providers by UUID."""
+    held: dict[tuple[str, str], list[Binding]] = defaultdict(list)
     for binding in bound:
         held[binding.rp_uuid, binding.instance_uuid].append(binding)
     allocated = {
-        (uuid, consumer): sum(n for name, n in allocation.resources.items() if name not in names.CAPACITY_CLASSES)
-        for uuid, (_, provider) in actual.items()
-        for consumer, allocation in provider.allocations.items()
+        (uuid, consumer): places
+        for uuid, plan in plans.items()
+        for consumer, places in providers.places_allocated(plan.actual).items()
     }
     here: set[str] = set()
     if nova and held:
@@ -45,7 +45,7 @@ def compare(
         if (server and server.is_at_work) or (covered and found is Verdict.HERE):
             continue
         state = _state(server, found)
-        deployable = actual[rp_uuid][0] if rp_uuid in actual else None
+        deployable = plans[rp_uuid].deployable if rp_uuid in plans else None
         where = deployable.name if deployable else rp_uuid
         if amount is None:
             yield from (_without_allocation(host, binding, where, state, found) for binding in bindings)
@@ -67,7 +67,7 @@ def _state(server: Server | None, found: Verdict | None) -> str:
     return f"is {server.status} and {_NO_HOST if found is Verdict.GONE else found.value}"
 
 
-def _without_allocation(host: str, binding: Row, where: str, state: str, found: Verdict | None) -> Finding:
+def _without_allocation(host: str, binding: Binding, where: str, state: str, found: Verdict | None) -> Finding:
     remedies: dict[Verdict | None, str] = {
         Verdict.MOVED: "audit --fix, or wait for the conductor to release it.",
         Verdict.GONE: "audit --fix, or the conductor, releases it once it has been so for [conductor] orphan_grace. "

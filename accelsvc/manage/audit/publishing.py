@@ -1,14 +1,20 @@
-"""Whether Placement shows a host as the reconciler would make it."""
+"""Puts a host's reconcile plan into words: whatever it would change in Placement is a difference."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass
 
-from accelsvc.conductor.tree import Tree
 from accelsvc.manage.audit.findings import Finding
-from accelsvc.model import providers
-from accelsvc.model.records import Deployable, Inventory, Provider, StoredDevice
+from accelsvc.model.host import Host
+from accelsvc.model.obstacles import Obstacle, ObstacleKind
+from accelsvc.model.placement import Inventory, Node
+from accelsvc.model.reconcile_plan import ProviderPlan, ReconcilePlan
 
 RECONCILE = "audit --fix, or wait for the conductor. If it stays, `openstack accelerator host show` has the cause."
+_KINDS = {
+    ObstacleKind.CONTESTED_ROOT: "contested-root",
+    ObstacleKind.NOVA_CONFLICT: "rival-provider",
+    ObstacleKind.NOVA_CANNOT_ATTACH: "nova-cannot-attach",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,50 +25,48 @@ class Supply:
     traits: frozenset[str]
 
 
-@dataclass
-class Published:
-    findings: list[Finding] = field(default_factory=list)
-    actual: dict[str, tuple[Deployable, Provider]] = field(default_factory=dict)  # by UUID; of those that exist
+def findings(host: str, root: Node, plan: ReconcilePlan) -> Iterator[Finding]:
+    for device in plan.devices:
+        if device.obstacle and device.device.facts.is_present:
+            yield obstacle(host, device.device.facts.address, device.obstacle)
+        for provider in device.providers:
+            for kind, text in _differences(provider, root).items():
+                if text:
+                    yield Finding(host, kind, provider.name, text, RECONCILE, fixable=True)
 
 
-def compare(host: str, tree: Tree, stored: list[StoredDevice]) -> Published:
-    result = Published()
-    rivals = tree.rivals({deployable.rp_uuid for device in stored for deployable in device.deployables})
-    for device in stored:
-        device = replace(device, blocked=providers.rivalry(tree.root.name, device.facts, rivals))
-        if device.blocked and device.facts.is_present:
-            difference, _, remedy = device.blocked.rpartition(": ")
-            result.findings.append(Finding(host, "rival-provider", device.facts.address, difference, remedy))
-        for deployable in device.deployables:
-            name, actual = providers.name(tree.root.name, device, deployable), tree.read(deployable)
-            traits = providers.traits(device, deployable, actual or Provider())
-            stocks = providers.inventories(device, deployable, actual or Provider())
-            if actual is None:
-                differences = {"missing-provider": f"Placement has no provider {deployable.rp_uuid} on this host"}
-            else:
-                result.actual[deployable.rp_uuid] = deployable, actual
-                node = tree.children[deployable.rp_uuid]
-                in_place = (node.name, node.parent_provider_uuid) == (name, tree.root.uuid)
-                differences = {
-                    "misplaced-provider": "" if in_place else f"it is named {node.name}, or is not under the root",
-                    "traits": "; ".join(_trait_changes(actual.traits, traits)),
-                    "inventory": "; ".join(_stock_changes(actual.inventories, stocks)),
-                }
-            result.findings += [
-                Finding(host, kind, name, text, RECONCILE, fixable=True) for kind, text in differences.items() if text
-            ]
-    return result
+def obstacle(host: str, subject: str, found: Obstacle) -> Finding:
+    return Finding(host, _KINDS[found.kind], subject, found.cause, found.remedy)
 
 
-def supplies(stored: list[StoredDevice], actual: Mapping[str, tuple[Deployable, Provider]]) -> frozenset[Supply]:
-    found = set()
-    for device in stored:
-        for deployable in filter(device.still_offers, device.deployables):
-            _, provider = actual.get(deployable.rp_uuid, (deployable, Provider()))
-            stocks = providers.inventories(device, deployable, Provider())
-            totals = frozenset((name, stock.total) for name, stock in stocks.items())
-            found.add(Supply(totals, providers.traits(device, deployable, provider)))
-    return frozenset(found)
+def missing_root(host: Host) -> Finding:
+    remedy = (
+        "Start nova-compute there, or set [agent] resource_provider_name. "
+        f"If the host is gone for good: openstack accelerator host delete {host.name}"
+    )
+    return Finding(
+        host.name, "missing-root", " or ".join(host.root_names), "Placement has no root provider of this name", remedy
+    )
+
+
+def supplies(plan: ReconcilePlan) -> frozenset[Supply]:
+    return frozenset(
+        Supply(frozenset((name, inventory.total) for name, inventory in provider.inventories.items()), provider.traits)
+        for device in plan.devices
+        for provider in device.providers
+        if device.device.still_offers(provider.deployable)
+    )
+
+
+def _differences(plan: ProviderPlan, root: Node) -> dict[str, str]:
+    """By kind. An empty text is no difference."""
+    if plan.node is None:
+        return {"missing-provider": f"Placement has no provider {plan.deployable.rp_uuid} on this host"}
+    return {
+        "misplaced-provider": f"it is named {plan.node.name}, or is not under the root" * plan.is_misplaced(root),
+        "traits": "; ".join(_trait_changes(plan.actual.traits, plan.traits)),
+        "inventory": "; ".join(_inventory_changes(plan.actual.inventories, plan.inventories)),
+    }
 
 
 def _trait_changes(actual: frozenset[str], wanted: frozenset[str]) -> Iterator[str]:
@@ -71,7 +75,7 @@ def _trait_changes(actual: frozenset[str], wanted: frozenset[str]) -> Iterator[s
             yield f"it {relation} {', '.join(sorted(traits))}"
 
 
-def _stock_changes(actual: Mapping[str, Inventory], wanted: Mapping[str, Inventory]) -> Iterator[str]:
+def _inventory_changes(actual: Mapping[str, Inventory], wanted: Mapping[str, Inventory]) -> Iterator[str]:
     for name in sorted(actual.keys() | wanted.keys()):
         if name not in actual or name not in wanted:
             yield f"it {'lacks' if name in wanted else 'should not have'} {name}"

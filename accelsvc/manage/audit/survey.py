@@ -4,78 +4,85 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from oslo_config import cfg
+
 from accelsvc.clients.nova import Nova
 from accelsvc.clients.placement import Placement
-from accelsvc.conductor.tree import Tree
-from accelsvc.db import audit as queries
-from accelsvc.db import devices, profiles
-from accelsvc.db.engine import Database, Row
+from accelsvc.conductor import reconciler
+from accelsvc.conductor.tree_reader import TreeReader
+from accelsvc.db import deployables, devices, hosts, profiles
+from accelsvc.db.engine import Database
 from accelsvc.manage.audit import fleet, guests, publishing
 from accelsvc.manage.audit.findings import Finding
 from accelsvc.manage.audit.publishing import Supply
+from accelsvc.model import obstacles, reconcile_plan
 from accelsvc.model.errors import Unavailable
+from accelsvc.model.host import Host
 
 THREADS = 8
 
 
 @dataclass
-class _Host:
+class _HostResult:
     findings: list[Finding] = field(default_factory=list)
     supplies: frozenset[Supply] = frozenset()
     root_uuid: str | None = None
 
 
 class Survey:
-    def __init__(self, db: Database, placement: Placement, nova: Nova | None, progress: Callable[[str], None]) -> None:
-        self._db, self._placement, self.nova, self._progress = db, placement, nova, progress
-        self.hosts: dict[str, _Host] = {}
+    def __init__(
+        self,
+        conf: cfg.ConfigOpts,
+        db: Database,
+        placement: Placement,
+        nova: Nova | None,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._conf, self._db, self._placement = conf, db, placement
+        self.nova, self._progress = nova, progress
+        self.hosts: dict[str, _HostResult] = {}
         self.unchecked: set[str] = set()
 
     def look(self, again: Collection[str] | None = None) -> set[Finding]:
         """At every host, or `again` at those named. Raises `Unavailable` without the database or Placement."""
-        rows = [row for row in self._db.run(queries.all_hosts) if again is None or row.name in again]
+        chosen = [host for host in self._db.run(hosts.everyone) if again is None or host.name in again]
         pool = ThreadPoolExecutor(THREADS)
         try:
             findings = set()
-            for number, (row, host) in enumerate(zip(rows, pool.map(self._host, rows), strict=True), 1):
-                self.hosts[row.name] = host
-                findings.update(host.findings)
+            for number, (host, result) in enumerate(zip(chosen, pool.map(self._host, chosen), strict=True), 1):
+                self.hosts[host.name] = result
+                findings.update(result.findings)
                 if number % 100 == 0:
-                    self._progress(f"Checked {number} of {len(rows)} hosts")
+                    self._progress(f"Checked {number} of {len(chosen)} hosts")
             roots = {host.root_uuid: name for name, host in self.hosts.items() if host.root_uuid}
             kinds = {host.supplies for host in self.hosts.values()}
-            findings.update(fleet.unknown_providers(self._placement, self._db.run(queries.provider_uuids), roots))
+            findings.update(fleet.unknown_providers(self._placement, self._db.run(deployables.provider_uuids), roots))
             findings.update(fleet.shared_classes(self._placement, pool, (s for kind in kinds for s in kind)))
             findings.update(fleet.unmatched_profiles(self._placement, self._db.run(profiles.listing), kinds))
         finally:
             pool.shutdown(cancel_futures=True)
         return findings
 
-    def _host(self, row: Row) -> _Host:
-        tree = Tree.find(self._placement, row.root_names, row.root_uuid)
-        stored, bound = self._db.run(devices.of_host, row.id), self._db.run(queries.bound_on, row.id)
-        if tree is None:
-            remedy = "Start nova-compute there, or set [agent] resource_provider_name. If the host is gone for good: "
-            difference = "Placement has no root provider of this name"
-            missing = Finding(
-                row.name,
-                "missing-root",
-                " or ".join(row.root_names),
-                difference,
-                f"{remedy}openstack accelerator host delete {row.name}",
-            )
+    def _host(self, host: Host) -> _HostResult:
+        """Make the plan that the conductor would make for this host, and say what is in it."""
+        reader = TreeReader.find(self._placement, host)
+        stored, circumstances = self._db.run(devices.of_host, host.id), reconciler.circumstances(self._conf, host)
+        if reader is None:
+            plan = reconcile_plan.plan(stored, dict.fromkeys(device.id for device in stored), None, circumstances)
             # What it would supply keeps its profiles from being reported as well.
-            return _Host([missing], publishing.supplies(stored, {}))
-        if row.root_name != tree.root.name and (holder := self._db.run(queries.holder_of_root, tree.root.name)):
-            remedy = "Give each agent its own [agent] resource_provider_name, or delete the host that is no more."
-            difference = f"it belongs to the agent {holder}"
-            return _Host([Finding(row.name, "contested-root", tree.root.name, difference, remedy)])
-        published = publishing.compare(row.name, tree, stored)
+            return _HostResult([publishing.missing_root(host)], publishing.supplies(plan))
+        root = reader.root
+        if host.root_name != root.name and (holder := self._db.run(hosts.holder_of_root, root.name, host.id)):
+            return _HostResult([publishing.obstacle(host.name, root.name, obstacles.contested_root(root.name, holder))])
+        reading = reader.read(stored, verify=True)
+        plan = reconcile_plan.plan(stored, reading.to_check, reading.tree, circumstances)
+        bound = [binding for device in stored for binding in device.bound]
+        existing = {p.deployable.rp_uuid: p for device in plan.devices for p in device.providers if p.node}
         try:
-            found = list(guests.compare(row.name, tree.root.name, bound, published.actual, self.nova))
+            found = list(guests.compare(host.name, root.name, bound, existing, self.nova))
         except Unavailable as error:
             # Asking again for every host would cost a timeout each.
             self.nova = None
-            self.unchecked.add(f"where servers are, from host {row.name} on: {error}")
-            found = list(guests.compare(row.name, tree.root.name, bound, published.actual, None))
-        return _Host([*published.findings, *found], publishing.supplies(stored, published.actual), tree.root.uuid)
+            self.unchecked.add(f"where servers are, from host {host.name} on: {error}")
+            found = list(guests.compare(host.name, root.name, bound, existing, None))
+        return _HostResult([*publishing.findings(host.name, root, plan), *found], publishing.supplies(plan), root.uuid)

@@ -3,24 +3,30 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from typing import TypedDict
 
 from oslo_db import exception as db_error
 
-from accelsvc.clients.placement import Node, Placement
+from accelsvc.clients.placement import Placement
 from accelsvc.common import clock
-from accelsvc.db import adoption, audit, devices
+from accelsvc.db import adoption, devices, hosts
 from accelsvc.db import profiles as profile_queries
-from accelsvc.db.adoption import Batch, Values
+from accelsvc.db.adoption import Batch, ImportedAttribute, ImportedDeployable, ImportedDevice
 from accelsvc.db.attributes import TRAIT_KEY
-from accelsvc.db.engine import Database, Row, chunks
+from accelsvc.db.engine import Database, chunks
 from accelsvc.manage.import_cyborg import hardware, profiles, requests
 from accelsvc.manage.import_cyborg.hardware import Card, Part, Published
+from accelsvc.manage.import_cyborg.records import (
+    CyborgRecord,
+)
 from accelsvc.manage.import_cyborg.report import Report
 from accelsvc.manage.import_cyborg.requests import Guest
 from accelsvc.manage.import_cyborg.source import Source
+from accelsvc.model.devices import StoredDevice
 from accelsvc.model.errors import Conflict
 from accelsvc.model.inventory import Device
-from accelsvc.model.records import StoredDevice
+from accelsvc.model.placement import Node
 
 BATCH_ROWS = 2000
 PLACEMENT_THREADS = 4
@@ -32,7 +38,7 @@ class Import:
         self._db, self._source, self._progress, self._dry_run = db, source, progress, dry_run
         self._report = Report()
         self._known = db.run(adoption.imported)
-        self._hosts = db.run(audit.all_hosts)
+        self._hosts = db.run(hosts.everyone)
         handles = [handle.uuid for rows in source.handles.values() for handle in rows]
         self._used = db.run(adoption.binding_uuids, handles)
 
@@ -41,7 +47,7 @@ class Import:
         published = self._published(placement) if placement else {}
         if not placement:
             report.notes.append("[placement] auth_type is not set, so classes and traits come from the attributes")
-        held = {arq.attach_handle_id for arq in source.arqs if requests.has_handle(arq)}
+        held = {arq.attach_handle_id or 0 for arq in source.arqs if requests.has_handle(arq)}
         cards = hardware.translate(source, published, held, report)
         new = []
         for arq in source.arqs:
@@ -63,7 +69,9 @@ class Import:
                 if arq.device_profile_id not in stored_profiles
             ]
             report.new["unbound ARQs"] += len(usable)
-            self._store(Batch(arqs=[requests.arq_row(arq, stored_profiles[arq.device_profile_id]) for arq in usable]))
+            self._store(
+                Batch(arqs=[requests.unbound_arq(arq, stored_profiles[arq.device_profile_id]) for arq in usable])
+            )
         return report
 
     def _published(self, placement: Placement) -> dict[str, Published]:
@@ -91,20 +99,20 @@ class Import:
         translated = profiles.translate(self._source.profiles, report)
         ours = {row.name: row for row in self._db.run(profile_queries.listing)}
         for row in translated.values():
-            if row["uuid"] in self._known:
+            if row.uuid in self._known:
                 report.known["profiles"] += 1
-            elif row["name"] in ours:
-                batch.also_imported.append(row["uuid"])
-                if ours[row["name"]].groups != row["groups"]:
-                    report.notes.append(f"profile {row['name']} exists already with other groups, and stays so")
+            elif row.name in ours:
+                batch.also_imported.append(row.uuid)
+                if ours[row.name].groups != row.groups:
+                    report.notes.append(f"profile {row.name} exists already with other groups, and stays so")
             else:
                 batch.profiles.append(row)
         report.new["profiles"] = len(batch.profiles)
         self._store(batch)
-        by_name = {row["name"]: requests.Profile(0, row["name"], len(row["groups"])) for row in batch.profiles}
+        by_name = {row.name: requests.Profile(0, row.name, len(row.groups)) for row in batch.profiles}
         for stored in self._db.run(profile_queries.listing):
             by_name[stored.name] = requests.Profile(stored.id, stored.name, len(stored.groups))
-        return {key: by_name[row["name"]] for key, row in translated.items() if row["name"] in by_name}
+        return {key: by_name[row.name] for key, row in translated.items() if row.name in by_name}
 
     def _batches(
         self, cards: list[Card], guests: Mapping[str, list[Guest]], by_id: Mapping[int, requests.Profile]
@@ -132,7 +140,7 @@ class Import:
             if len(batch) > size and host:
                 batch.changed_hosts.append(host.id)
             elif len(batch) > size:
-                batch.hosts.append({"name": name, "hostname": root, "root_name": root, "root_names": (root,)})
+                batch.new_hosts[name] = root
             if len(batch) >= BATCH_ROWS or number == len(by_root):
                 yield batch
                 self._progress(f"{'Checked' if self._dry_run else 'Stored'} {number} of {len(by_root)} hosts")
@@ -151,19 +159,22 @@ class Import:
             return "its device was not imported"
         report.new.update(devices=1, deployables=len(card.parts))
         report.notes += [f"{label}: {note}" for note in card.notes]
-        row = {"uuid": card.uuid, "facts": card.facts, "disabled": card.disabled, "adopted": True}
-        batch.devices.append((host, row | _times(card.parts[0].device)))
+        times = _times(card.parts[0].device)
+        batch.devices.append(
+            ImportedDevice(uuid=card.uuid, host_name=host, facts=card.facts, disabled=card.disabled, **times)
+        )
         for part in card.parts:
-            batch.deployables.append((card.uuid, _deployable(part)))
-            batch.attributes += [(part.row.uuid, row) for row in _attributes(part, report)]
+            batch.deployables.append(_deployable(card, part))
+            batch.attributes += _attributes(part, report)
         return None
 
     def _add_guests(
         self, batch: Batch, guests: list[Guest], stored: StoredDevice | None, by_id: Mapping[int, requests.Profile]
     ) -> None:
-        holds = sorted(stored.holds if stored else (), key=lambda hold: hold.slot)
-        slots = {hold.place: hold.slot + 1 for hold in holds}
-        for arq, binding in requests.seat(guests, slots, self._used, by_id, self._report):
+        slots: dict[str, int] = {}
+        for held in stored.bindings if stored else ():
+            slots[held.place] = max(slots.get(held.place, 0), (held.slot or 0) + 1)
+        for arq, binding in requests.bind(guests, slots, self._used, by_id, self._report):
             batch.arqs.append(arq)
             batch.bindings.append(binding)
             self._report.new["bound ARQs"] += 1
@@ -190,28 +201,30 @@ def _keys(facts: Device) -> set[str]:
     return {facts.address, *(place.key for place in facts.places if facts.driver != "fake")}
 
 
-def _times(row: Row) -> Values:
-    return {"created_at": row.created_at or clock.now(), "updated_at": row.updated_at}
+class _Times(TypedDict):
+    created_at: datetime
+    updated_at: datetime | None
 
 
-def _deployable(part: Part) -> Values:
-    traits = frozenset(part.offer.traits)
-    return _times(part.row) | {
-        "uuid": part.row.uuid,
-        "name": part.row.name,
-        "rp_uuid": part.rp_uuid,
-        "offer": part.offer,
-        "total": part.offer.total,
-        "adopted": True,
-        "adopted_traits": traits,
-        "published_traits": traits,
-        "seen": part.seen,
-    }
+def _times(record: CyborgRecord) -> _Times:
+    return _Times(created_at=record.created_at or clock.now(), updated_at=record.updated_at)
 
 
-def _attributes(part: Part, report: Report) -> Sequence[Values]:
+def _deployable(card: Card, part: Part) -> ImportedDeployable:
+    return ImportedDeployable(
+        uuid=part.row.uuid,
+        device_uuid=card.uuid,
+        name=part.row.name,
+        rp_uuid=part.rp_uuid,
+        offer=part.offer,
+        seen=part.seen,
+        **_times(part.row),
+    )
+
+
+def _attributes(part: Part, report: Report) -> Sequence[ImportedAttribute]:
     """Cyborg's drivers write only the class and the traits; the rest is an operator's."""
-    rows: dict[str, Values] = {}
+    rows: dict[str, ImportedAttribute] = {}
     for row in part.attributes:
         if row.key in rows or max(len(row.key), len(row.value)) > 255:
             report.notes.append(
@@ -220,5 +233,12 @@ def _attributes(part: Part, report: Report) -> Sequence[Values]:
             )
             continue
         by_operator = row.key != "rc" and not row.key.startswith(TRAIT_KEY)
-        rows[row.key] = _times(row) | {"uuid": row.uuid, "key": row.key, "value": row.value, "by_operator": by_operator}
+        rows[row.key] = ImportedAttribute(
+            uuid=row.uuid,
+            deployable_uuid=part.row.uuid,
+            key=row.key,
+            value=row.value,
+            by_operator=by_operator,
+            **_times(row),
+        )
     return list(rows.values())

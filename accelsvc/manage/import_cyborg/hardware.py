@@ -7,14 +7,19 @@ from dataclasses import dataclass, field, replace
 from uuid import NAMESPACE_DNS, uuid3
 
 from accelsvc.db.attributes import TRAIT_KEY
-from accelsvc.db.engine import Row
 from accelsvc.drivers import fake
 from accelsvc.drivers.nvidia import VENDOR_ID as NVIDIA
+from accelsvc.manage.import_cyborg.records import (
+    CyborgAttribute,
+    CyborgDeployable,
+    CyborgDevice,
+    CyborgHandle,
+)
 from accelsvc.manage.import_cyborg.report import Report
 from accelsvc.manage.import_cyborg.source import Source, json_object
 from accelsvc.model import names, pci
 from accelsvc.model.inventory import Device, Occupant, Offer, Place, Size
-from accelsvc.model.records import Provider
+from accelsvc.model.placement import Provider
 
 _UNCLEAN = ("pending_cleaning", "cleaning", "error")
 _LEAKED = "Cyborg had it in use without an ARQ"
@@ -30,7 +35,7 @@ class Published:
 
 @dataclass(frozen=True, slots=True)
 class Handle:
-    row: Row
+    row: CyborgHandle
     place: str
     info: dict[str, str]
 
@@ -43,12 +48,12 @@ class Handle:
 class Part:
     """A deployable."""
 
-    row: Row
-    device: Row
+    row: CyborgDeployable
+    device: CyborgDevice
     rp_uuid: str
     offer: Offer
     handles: list[Handle]
-    attributes: list[Row]
+    attributes: list[CyborgAttribute]
     seen: Provider | None
 
 
@@ -64,7 +69,7 @@ class Card:
     notes: list[str] = field(default_factory=list)
 
 
-def provider_uuid(deployable: Row) -> str:
+def provider_uuid(deployable: CyborgDeployable) -> str:
     """Cyborg stores it only once Placement has answered, but always derives it from the name."""
     return str(deployable.rp_uuid or uuid3(NAMESPACE_DNS, deployable.name))
 
@@ -100,7 +105,7 @@ def translate(source: Source, published: Mapping[str, Published], held: set[int]
 
 
 def _parts(source: Source, published: Mapping[str, Published], report: Report) -> Iterator[Part]:
-    by_provider: dict[str, list[tuple[Row, Row]]] = defaultdict(list)
+    by_provider: dict[str, list[tuple[CyborgDeployable, CyborgDevice]]] = defaultdict(list)
     for device in source.devices:
         if not source.deployables[device.id]:
             report.notes.append(f"device {device.uuid} of {device.hostname} is left out: it has no deployable")
@@ -129,7 +134,7 @@ def _address(info: Mapping[str, object]) -> str | None:
     return address if pci.is_address(address) else None
 
 
-def _handle(row: Row) -> Handle | None:
+def _handle(row: CyborgHandle) -> Handle | None:
     info = {key: str(value) for key, value in json_object(row.attach_info).items() if value is not None}
     place, is_mdev = _address(info), row.attach_type == "MDEV"
     if place is None or is_mdev != ("asked_type" in info):
@@ -137,7 +142,9 @@ def _handle(row: Row) -> Handle | None:
     return Handle(row, place, info | {"parent": place} if is_mdev else info)
 
 
-def _offer(row: Row, handles: list[Handle], attributes: list[Row], seen: Provider | None) -> Offer:
+def _offer(
+    row: CyborgDeployable, handles: list[Handle], attributes: list[CyborgAttribute], seen: Provider | None
+) -> Offer:
     """Allocations and profiles refer to what is in Placement, so that goes before the attributes."""
     classes = [a.value for a in attributes if a.key == "rc" and names.is_resource_class(a.value)]
     if seen and seen.inventories:
@@ -146,7 +153,7 @@ def _offer(row: Row, handles: list[Handle], attributes: list[Row], seen: Provide
     traits = {a.value for a in attributes if a.key.startswith(TRAIT_KEY) and names.is_trait(a.value)}
     if seen and seen.traits:
         # The others are an operator's, and stay on the provider without being ours.
-        traits = {name for name in seen.traits if name in traits or name.startswith(names.DRIVER_TRAIT_PREFIXES)}
+        traits = {name for name in seen.traits if name in traits or name.startswith(names.RESERVED_TRAIT_PREFIXES)}
     handle_type = handles[-1].row.attach_type if handles else "PCI"
     capacity = max(row.num_accelerators, 1)
     sizes = (Size(handles[-1].type_id, max_count=capacity),) if handle_type == "MDEV" else ()

@@ -1,11 +1,13 @@
 """Cyborg's device profiles as ours. Flavors and ports hold their names, so every one is kept."""
 
 from collections.abc import Sequence
-from typing import Any
 from uuid import NAMESPACE_URL, UUID, uuid5
 
 from accelsvc.common import clock
-from accelsvc.db.engine import Row
+from accelsvc.db.adoption import ImportedProfile
+from accelsvc.manage.import_cyborg.records import (
+    CyborgProfile,
+)
 from accelsvc.manage.import_cyborg.report import Report
 from accelsvc.manage.import_cyborg.source import json_object
 from accelsvc.model import profiles
@@ -15,8 +17,8 @@ from accelsvc.model.profiles import Group
 UNUSABLE = "CUSTOM_ACCEL_UNUSABLE_PROFILE"  # a class that no provider has
 
 
-def translate(rows: Sequence[Row], report: Report) -> dict[int, dict[str, Any]]:
-    """Our rows, by Cyborg's ids."""
+def translate(rows: Sequence[CyborgProfile], report: Report) -> dict[int, ImportedProfile]:
+    """By Cyborg's ids."""
     translated, taken = {}, set()
     for row in rows:
         uuid = _uuid(row.uuid)
@@ -28,14 +30,14 @@ def translate(rows: Sequence[Row], report: Report) -> dict[int, dict[str, Any]]:
             report.notes.append(f"profile {row.name!r}: no ARQs can be made for a name with such characters")
         if len(row.description or "") > 255:
             report.notes.append(f"profile {row.name}: its description is cut to 255 characters")
-        translated[row.id] = {
-            "uuid": uuid,
-            "name": row.name,
-            "description": row.description and row.description[:255],
-            "groups": _groups(row, report),
-            "created_at": row.created_at or clock.now(),
-            "updated_at": row.updated_at,
-        }
+        translated[row.id] = ImportedProfile(
+            uuid=uuid,
+            name=row.name,
+            description=row.description and row.description[:255],
+            groups=_groups(row, report),
+            created_at=row.created_at or clock.now(),
+            updated_at=row.updated_at,
+        )
     return translated
 
 
@@ -46,7 +48,7 @@ def _uuid(text: str | None) -> str | None:
         return None
 
 
-def _groups(row: Row, report: Report) -> list[Group]:
+def _groups(row: CyborgProfile, report: Report) -> list[Group]:
     groups = json_object(row.profile_json).get("groups")
     if not (isinstance(groups, list) and all(isinstance(group, dict) for group in groups)):
         groups = []

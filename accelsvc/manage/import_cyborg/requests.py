@@ -5,13 +5,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from uuid import NAMESPACE_URL, uuid5
 
+from msgspec import structs
+
 from accelsvc.common import clock
-from accelsvc.db import arqs
-from accelsvc.db.adoption import Values
-from accelsvc.db.engine import Row
+from accelsvc.db.adoption import NOT_STORED_YET, ImportedArq
+from accelsvc.db.bindings import NewBinding
 from accelsvc.manage.import_cyborg.hardware import Card, Handle, Part
+from accelsvc.manage.import_cyborg.records import (
+    CyborgArq,
+)
 from accelsvc.manage.import_cyborg.report import Report
-from accelsvc.model.records import HoldState
+from accelsvc.model.arq import ArqState, AttachHandle
+from accelsvc.model.binding import Binding, BindingState
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +28,7 @@ class Profile:
 
 @dataclass(frozen=True, slots=True)
 class Guest:
-    arq: Row
+    arq: CyborgArq
     card: Card
     part: Part
     handle: Handle
@@ -36,21 +41,23 @@ class Guest:
         return f"ARQ {self.arq.uuid} of server {self.arq.instance_uuid} on {self.part.row.name}"
 
 
-def has_handle(arq: Row) -> bool:
+def has_handle(arq: CyborgArq) -> bool:
     """Nova attaches whatever handle an ARQ has, and never looks at its state."""
-    return bool(arq.instance_uuid and arq.attach_handle_id is not None and arq.state != arqs.UNBOUND)
+    return bool(arq.instance_uuid and arq.attach_handle_id is not None and arq.state != ArqState.UNBOUND)
 
 
-def sort_out(rows: Iterable[Row], cards: Iterable[Card], report: Report) -> tuple[dict[str, list[Guest]], list[Row]]:
+def sort_out(
+    rows: Iterable[CyborgArq], cards: Iterable[Card], report: Report
+) -> tuple[dict[str, list[Guest]], list[CyborgArq]]:
     """The guests of each card, by its UUID, and the ARQs that hold nothing."""
     handles = {h.row.id: (card, part, h) for card in cards for part in card.parts for h in part.handles}
     guests: dict[str, list[Guest]] = defaultdict(list)
     unbound = []
     for arq in rows:
-        if has_handle(arq) and arq.attach_handle_id in handles:
+        if has_handle(arq) and arq.attach_handle_id is not None and arq.attach_handle_id in handles:
             guest = Guest(arq, *handles[arq.attach_handle_id])
             guests[guest.card.uuid].append(guest)
-        elif has_handle(arq) or (arq.instance_uuid and arq.state == arqs.BOUND):
+        elif has_handle(arq) or (arq.instance_uuid and arq.state == ArqState.BOUND):
             report.losses.append(f"ARQ {arq.uuid} of server {arq.instance_uuid}: its handle is missing or unreadable")
         else:
             if arq.instance_uuid:
@@ -62,30 +69,27 @@ def sort_out(rows: Iterable[Row], cards: Iterable[Card], report: Report) -> tupl
     return guests, unbound
 
 
-def arq_row(arq: Row, profile: Profile) -> Values:
-    """As it is while not bound."""
-    group_id = arq.device_profile_group_id
-    return {
-        "uuid": arq.uuid,
-        "profile_id": profile.id,
-        "group_id": group_id if group_id in range(profile.groups) else 0,
-        "project_id": arq.project_id,
-        "state": arqs.INITIAL if arq.state == arqs.INITIAL else arqs.UNBOUND,
-        "binding_uuid": None,
-        "instance_uuid": None,
-        "created_at": arq.created_at or clock.now(),
-        "updated_at": arq.updated_at,
-    }
+def unbound_arq(arq: CyborgArq, profile: Profile) -> ImportedArq:
+    group_id = arq.device_profile_group_id or 0
+    return ImportedArq(
+        uuid=arq.uuid,
+        profile_id=profile.id,
+        group_id=group_id if group_id in range(profile.groups) else 0,
+        project_id=arq.project_id,
+        state=(ArqState.INITIAL if arq.state == ArqState.INITIAL else ArqState.UNBOUND).value,
+        created_at=arq.created_at or clock.now(),
+        updated_at=arq.updated_at,
+    )
 
 
-def seat(
+def bind(
     guests: list[Guest], slots: dict[str, int], used: set[str], profiles: Mapping[int, Profile], report: Report
-) -> list[tuple[Values, Values]]:
+) -> list[tuple[ImportedArq, NewBinding]]:
     """The ARQ and the binding of each guest of one card.
 
     `slots` has the next free slot of each place, and `used` the UUIDs that bindings have; both are kept up to date.
     """
-    seated = []
+    bound = []
     # Of two ARQs with one handle, the likelier owner gets the handle's UUID.
     for guest in sorted(guests, key=lambda guest: (not guest.is_allocated, -guest.arq.id)):
         arq, handle, uuid = guest.arq, guest.handle, guest.handle.row.uuid
@@ -101,40 +105,46 @@ def seat(
             uuid = str(uuid5(NAMESPACE_URL, f"accelsvc:binding/{arq.uuid}"))
         if handle.place in slots and not handle.type_id:
             report.notes.append(f"{guest} shares {handle.place} with another ARQ; it is withheld until both are gone")
-        if arq.state != arqs.BOUND:
+        if arq.state != ArqState.BOUND:
             report.notes.append(f"{guest} was {arq.state}, but has a handle, so it is now Bound")
         if not arq.project_id:
             report.notes.append(f"{guest} has no project, so Nova finds it only with its service token")
         slot = slots.get(handle.place, 0)
         slots[handle.place] = slot + 1
         used.add(uuid)
-        bound = {"state": arqs.BOUND, "binding_uuid": uuid, "instance_uuid": arq.instance_uuid}
-        seated.append((arq_row(arq, profile) | bound, _binding(guest, profile.name) | {"uuid": uuid, "slot": slot}))
-    return seated
+        ours = structs.replace(
+            unbound_arq(arq, profile), state=ArqState.BOUND.value, binding_uuid=uuid, instance_uuid=arq.instance_uuid
+        )
+        bound.append((ours, _binding(guest, profile.name, uuid, slot)))
+    return bound
 
 
-def _binding(guest: Guest, profile_name: str) -> Values:
-    arq, card, handle = guest.arq, guest.card, guest.handle
-    return {
-        "state": HoldState.BOUND.value,
-        "offer_key": "",
-        "place": handle.place,
-        "one_time": False,
-        "needs_cleaning": card.facts.needs_cleaning,
-        "arq_uuid": arq.uuid,
-        "instance_uuid": arq.instance_uuid,
-        "project_id": arq.project_id,
-        "profile_name": profile_name,
-        "hostname": arq.hostname or card.root,
-        "device_uuid": card.uuid,
-        "driver": card.facts.driver,
-        "rp_uuid": guest.part.rp_uuid,
-        "resource_class": guest.part.offer.resource_class,
-        "handle_type": handle.row.attach_type,
-        "handle_info": handle.info,
-        "type_id": handle.type_id,
-        "memory_mb": 0,
-        "millicores": 0,
-        "bound_at": arq.updated_at or arq.created_at or clock.now(),
-        "untold": 0,
-    }
+def _binding(guest: Guest, profile_name: str, uuid: str, slot: int) -> NewBinding:
+    arq, facts, handle = guest.arq, guest.card.facts, guest.handle
+    assert arq.instance_uuid
+    binding = Binding(
+        uuid=uuid,
+        state=BindingState.BOUND,
+        arq_uuid=arq.uuid,
+        instance_uuid=arq.instance_uuid,
+        project_id=arq.project_id,
+        hostname=arq.hostname or guest.card.root,
+        device_id=NOT_STORED_YET,
+        rp_uuid=guest.part.rp_uuid,
+        offer_key="",
+        place=handle.place,
+        slot=slot,
+        resource_class=guest.part.offer.resource_class,
+        handle_type=handle.row.attach_type,
+        type_id=handle.type_id,
+        needs_cleaning=facts.needs_cleaning,
+    )
+    return NewBinding(
+        binding=binding,
+        handle=AttachHandle(uuid, binding.handle_type, handle.info, stateful=facts.type == "SSD"),
+        profile_name=profile_name,
+        device_uuid=guest.card.uuid,
+        driver=facts.driver,
+        bound_at=arq.updated_at or arq.created_at or clock.now(),
+        announce=False,
+    )

@@ -5,22 +5,32 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from accelsvc.db.engine import Row
+from accelsvc.manage.import_cyborg.records import (
+    CyborgArq,
+    CyborgAttribute,
+    CyborgControlPath,
+    CyborgDeployable,
+    CyborgDevice,
+    CyborgHandle,
+    CyborgProfile,
+    CyborgRecord,
+)
 from accelsvc.model.errors import ConfigError, Unavailable
 
+R = TypeVar("R", bound=CyborgRecord)
 ARQS = "extended_accelerator_requests"
-_COLUMNS = {
-    "devices": "type vendor model std_board_info hostname status device_state",
-    "controlpath_ids": "device_id cpid_info",
-    "deployables": "device_id name num_accelerators rp_uuid driver_name",
-    "attributes": "deployable_id key value",
-    "attach_handles": "deployable_id in_use attach_type attach_info",
-    "device_profiles": "name description profile_json",
-    ARQS: "state project_id device_profile_id device_profile_group_id hostname instance_uuid attach_handle_id",
+_RECORDS: dict[str, type[CyborgRecord]] = {
+    "devices": CyborgDevice,
+    "controlpath_ids": CyborgControlPath,
+    "deployables": CyborgDeployable,
+    "attributes": CyborgAttribute,
+    "attach_handles": CyborgHandle,
+    "device_profiles": CyborgProfile,
+    ARQS: CyborgArq,
 }
 _ADDED_LATER = {"status", "device_state", "description"}  # read as NULL where they are missing
 _DRIVERS = {"mysql": "mysql+pymysql", "postgresql": "postgresql+psycopg2"}
@@ -33,15 +43,15 @@ _SNAPSHOT = {
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """Cyborg's rows, oldest first. A dictionary is by the id of the row that they belong to."""
+    """Cyborg's records, oldest first. A dictionary is by the id of the record that they belong to."""
 
-    devices: list[Row]
-    paths: dict[int, list[Row]]
-    deployables: dict[int, list[Row]]
-    attributes: dict[int, list[Row]]
-    handles: dict[int, list[Row]]
-    profiles: list[Row]
-    arqs: list[Row]
+    devices: list[CyborgDevice]
+    paths: dict[int, list[CyborgControlPath]]
+    deployables: dict[int, list[CyborgDeployable]]
+    attributes: dict[int, list[CyborgAttribute]]
+    handles: dict[int, list[CyborgHandle]]
+    profiles: list[CyborgProfile]
+    arqs: list[CyborgArq]
 
 
 def read(connection: str, progress: Callable[[str], None]) -> Source:
@@ -50,9 +60,9 @@ def read(connection: str, progress: Callable[[str], None]) -> Source:
         engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
         with engine.connect() as conn:
             conn.exec_driver_sql(_SNAPSHOT.get(engine.name, _SNAPSHOT["mysql"]))
-            rows = {}
+            rows: dict[str, list[Any]] = {}
             for table, select in _selects(conn).items():
-                rows[table] = list(conn.execute(select))
+                rows[table] = [_RECORDS[table](*row) for row in conn.execute(select)]
                 progress(f"Read {len(rows[table])} rows of {table}")
     except ImportError as error:
         raise ConfigError(f"--connection: {error}; install accelsvc with the extra mysql or postgresql") from None
@@ -103,11 +113,11 @@ def _url(connection: str) -> sa.URL:
 
 def _selects(conn: sa.Connection) -> dict[str, sa.Executable]:
     inspector = sa.inspect(conn)
-    if missing := sorted(_COLUMNS.keys() - set(inspector.get_table_names())):
+    if missing := sorted(_RECORDS.keys() - set(inspector.get_table_names())):
         raise ConfigError(f"--connection: not the database of Cyborg Train or later, as it has no table {missing[0]}")
     selects: dict[str, sa.Executable] = {}
-    for table, listed in _COLUMNS.items():
-        wanted = ["id", "uuid", *listed.split(), "created_at", "updated_at"]
+    for table, record in _RECORDS.items():
+        wanted = record.__struct_fields__
         present = {column["name"] for column in inspector.get_columns(table)}
         if missing := sorted(set(wanted) - present - _ADDED_LATER):
             raise ConfigError(f"--connection: table {table} has no column {missing[0]}; run cyborg-dbsync upgrade")
@@ -119,7 +129,7 @@ def _selects(conn: sa.Connection) -> dict[str, sa.Executable]:
     return selects
 
 
-def _by(rows: list[Row], column: str) -> dict[int, list[Row]]:
+def _by(rows: list[R], column: str) -> dict[int, list[R]]:
     grouped = defaultdict(list)
     for row in rows:
         grouped[getattr(row, column)].append(row)

@@ -6,11 +6,9 @@ from oslo_config import cfg
 
 from accelsvc.clients.nova import Nova
 from accelsvc.clients.placement import Placement
-from accelsvc.common import clock
 from accelsvc.conductor.reaper import Reaper
 from accelsvc.conductor.reconciler import Reconciler
-from accelsvc.db import audit as queries
-from accelsvc.db import hosts
+from accelsvc.db import devices, hosts, worklist
 from accelsvc.db.engine import Database
 from accelsvc.manage.audit.findings import Finding
 from accelsvc.rpc.notifier import Notifier
@@ -26,7 +24,7 @@ class _NoBroker(Notifier):
         pass
 
 
-def mend(conf: cfg.ConfigOpts, db: Database, placement: Placement, nova: Nova | None, found: list[Finding]) -> None:
+def repair(conf: cfg.ConfigOpts, db: Database, placement: Placement, nova: Nova | None, found: list[Finding]) -> None:
     """`nova` must see every server."""
     notifier = _NoBroker()
     reconciler = Reconciler(conf, db, placement, notifier)
@@ -34,14 +32,15 @@ def mend(conf: cfg.ConfigOpts, db: Database, placement: Placement, nova: Nova | 
 
     def reconcile(host_id: int) -> None:
         # Without waiting for a conductor's lease or pause: two passes at once do no harm.
-        db.run(hosts.update, host_id, verify_at=clock.now(), busy_until=clock.now())
+        db.run(worklist.verify_now, host_id)
         reconciler.converge(host_id)
 
-    for host in db.run(queries.all_hosts):
+    for host in db.run(hosts.everyone):
         if host.name not in names:
             continue
         reconcile(host.id)  # which also marks the bindings that have no allocation
-        suspects = [row for row in db.run(queries.bound_on, host.id) if row.check_at and row.arq_uuid in subjects]
+        bound = (binding for device in db.run(devices.of_host, host.id) for binding in device.bound)
+        suspects = [binding for binding in bound if binding.unallocated and binding.arq_uuid in subjects]
         if nova and suspects:
             for binding in suspects:
                 Reaper(conf, db, placement, nova, notifier).judge(binding)

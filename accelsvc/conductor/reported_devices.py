@@ -1,0 +1,99 @@
+"""Stores what a host's report says of its devices. Placement follows later, from what is stored."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from accelsvc.db import attributes, bindings, deployables, devices
+from accelsvc.model import names
+from accelsvc.model.binding import Binding, BindingEvent, BindingState
+from accelsvc.model.devices import StoredDevice
+from accelsvc.model.host import Host
+from accelsvc.model.inventory import Device, Offer
+from accelsvc.model.report_changes import HandOver, ReportChanges
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceEvent:
+    """For the log and the listeners."""
+
+    action: str  # add or update
+    uuid: str
+    facts: Device
+
+
+def store(conn: sa.Connection, host: Host, changes: ReportChanges, cleaned: Sequence[Binding]) -> list[DeviceEvent]:
+    """Store the changes, and take the `cleaned` bindings on. The caller has locked the host."""
+    moved = {hand_over.function.id for hand_over in changes.hand_overs}
+    moved |= {changes.ids[card] for item in changes.hand_overs if (card := item.card.identity) in changes.ids}
+    if cleaned or moved:  # otherwise the updates below are the only locks, and they come in the right order
+        updated = (update.device.id for update in changes.updates)
+        devices.lock(conn, {*updated, *moved, *(binding.device_id for binding in cleaned)})
+    bindings.apply(conn, BindingEvent.CLEANED, cleaned)
+
+    events, ids = [], dict(changes.ids)
+    new_offers: dict[int, Offer] = {}
+    for update in changes.updates:
+        devices.set_facts(conn, update.device, update.facts, update.replaced)
+        new_offers |= _store_offers(conn, host, update.device, update.facts)
+        _catch_late_mdevs(conn, update.device, update.facts)
+        if update.is_news:
+            events.append(DeviceEvent("update", update.device.uuid, update.facts))
+    for facts in changes.added:
+        device = devices.add(conn, host.id, host.name, facts)
+        ids[facts.identity] = device.id
+        new_offers |= _store_offers(conn, host, device, facts)
+        events.append(DeviceEvent("add", device.uuid, facts))
+    attributes.mirror(conn, new_offers)
+    for hand_over in changes.hand_overs:
+        _hand_over(conn, hand_over, ids[hand_over.card.identity])
+    return events
+
+
+def mark_clean(conn: sa.Connection, cleaned: Sequence[Binding]) -> None:
+    """For a report that changes no device."""
+    devices.lock(conn, (binding.device_id for binding in cleaned))
+    bindings.apply(conn, BindingEvent.CLEANED, cleaned)
+
+
+def really_clean(stored: Sequence[StoredDevice], reported: Collection[str], facts: Sequence[Device]) -> list[Binding]:
+    """Of the bindings that the agent has cleaned, those whose mdev Nova did not create between that and the scan."""
+    uuids = set(reported) - {occupant.uuid for device in facts for occupant in device.occupants}
+    return [b for device in stored for b in device.bindings if b.uuid in uuids and b.state is BindingState.CLEANING]
+
+
+def _store_offers(conn: sa.Connection, host: Host, device: StoredDevice, facts: Device) -> dict[int, Offer]:
+    """Returns the offers of the new deployables, by their ids.
+
+    An offer that does not continue its deployable's is left to the reconciler, which waits until the old is unused.
+    """
+    added = {}
+    by_key = {deployable.offer.key: deployable for deployable in device.deployables}
+    spare = [deployable for key, deployable in by_key.items() if not facts.offer(key)]
+    for offer in facts.offers if facts.is_present else ():
+        deployable = by_key.get(offer.key)
+        # The same type, moved into or out of a split, keeps its provider and its guests.
+        if not deployable and (deployable := next((d for d in spare if offer.continues(d.offer)), None)):
+            for binding in bindings.of_device(conn, device.id):
+                if binding.offer_key == deployable.offer.key:
+                    bindings.move(conn, binding, device.id, offer.key)
+        if not deployable:
+            name = names.provider_name(host.hostname, facts.address, offer.key)
+            added[deployables.add(conn, device.id, name, offer)] = offer
+        elif offer != deployable.offer and offer.continues(deployable.offer):
+            deployables.set_offer(conn, deployable, offer)
+    return added
+
+
+def _catch_late_mdevs(conn: sa.Connection, device: StoredDevice, facts: Device) -> None:
+    """Nova may create an mdev just after its ARQ was deleted and its place was found clean. Have it cleaned again."""
+    unexpected = {occupant.uuid for occupant in facts.occupants if occupant.uuid} - {b.uuid for b in device.bound}
+    if late := bindings.lately_released(conn, device.id, unexpected):
+        bindings.apply(conn, BindingEvent.LATE_MDEV, late, bindings.of_device(conn, device.id))
+
+
+def _hand_over(conn: sa.Connection, hand_over: HandOver, card_id: int) -> None:
+    for binding in bindings.of_device(conn, hand_over.function.id):
+        key = next((offer.key for offer in hand_over.card.offers if binding.fits(offer)), binding.offer_key)
+        bindings.move(conn, binding, card_id, key)

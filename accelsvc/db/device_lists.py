@@ -1,0 +1,89 @@
+"""Devices as the API lists them."""
+
+from collections.abc import Iterator, Mapping
+
+import sqlalchemy as sa
+
+from accelsvc.db import bindings, deployables, paging
+from accelsvc.db import hosts as host_queries
+from accelsvc.db.devices import DISABLED
+from accelsvc.db.records import columns_of
+from accelsvc.db.tables import devices, hosts
+from accelsvc.model.devices import DeviceStatus, DeviceSummary
+from accelsvc.model.errors import NotFound
+from accelsvc.model.inventory import Health
+
+c = devices.c
+# An outer join, and a test that NULL passes, make MySQL read a page in order and not sort the whole table.
+_SUMMARIES = (
+    sa.select(*columns_of(DeviceSummary, devices, disabled=DISABLED, hostname=hosts.c.hostname))
+    .select_from(devices.outerjoin(hosts))
+    .where(hosts.c.deleted.is_not(True))
+)
+_KEYS = {
+    "uuid": c.uuid,
+    "type": c.type,
+    "vendor": c.vendor_id,
+    "model": c.model,
+    "address": c.address,
+    "hostname": hosts.c.hostname,
+    "host": hosts.c.name,
+    "status": sa.case((DISABLED.is_(None), "enabled"), else_="maintaining"),
+    "created_at": c.created_at,
+    "updated_at": sa.func.coalesce(c.updated_at, c.created_at),
+}
+
+
+def summaries(
+    conn: sa.Connection, filters: Mapping[str, object], page: paging.Page = paging.ALL
+) -> list[DeviceSummary]:
+    rows = paging.fetch(conn, paging.matching(_SUMMARIES, _KEYS, filters), page, c.uuid, _KEYS)
+    return [DeviceSummary(*row) for row in rows]
+
+
+def summary(conn: sa.Connection, uuid: str) -> DeviceSummary:
+    for found in summaries(conn, {"uuid": uuid}):
+        return found
+    raise not_found(uuid)
+
+
+def statuses(
+    conn: sa.Connection, down_after: float, filters: Mapping[str, object], page: paging.Page = paging.ALL
+) -> list[DeviceStatus]:
+    """The health of a device is unknown if its host has been silent for `down_after` seconds."""
+    known_health = sa.case(
+        ((c.health == Health.OK.value) & c.blocked.is_not(None), Health.BLOCKED.value), else_=c.health
+    )
+    health = sa.case((host_queries.is_up(down_after), known_health), else_=Health.UNKNOWN.value)
+    select, keys = _SUMMARIES.add_columns(c.facts, c.blocked, hosts.c.name, health), _KEYS | {"health": health}
+    rows = paging.fetch(conn, paging.matching(select, keys, filters), page, c.uuid, keys)
+    ids = [row.id for row in rows]
+    offered, holding = deployables.of(conn, ids), bindings.holding(conn, ids)
+    found = []
+    for *fields, facts, blocked, host, health_text in rows:
+        device = DeviceSummary(*fields)
+        found.append(
+            DeviceStatus(
+                facts=facts,
+                bindings=tuple(holding[device.id]),
+                disabled=device.disabled,
+                blocked=blocked,
+                summary=device,
+                host=host,
+                health=Health(health_text),
+                deployables=tuple(offered[device.id]),
+            )
+        )
+    return found
+
+
+def all_statuses(conn: sa.Connection, down_after: float, filters: Mapping[str, object]) -> Iterator[DeviceStatus]:
+    """A page at a time, so that memory does not grow with the cloud."""
+    last = 0
+    while page := statuses(conn, down_after, filters, paging.Page(2000, after_id=last)):
+        yield from page
+        last = page[-1].summary.id
+
+
+def not_found(uuid: str) -> NotFound:
+    return NotFound(f"device {uuid} was not found")

@@ -1,0 +1,73 @@
+"""Accelerator requests (ARQs), and the attach handles that they give to Nova."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+
+from msgspec import Struct
+
+HandleInfo = dict[str, str | bool | int | None]
+
+
+class ArqState(StrEnum):
+    INITIAL = "Initial"
+    BOUND = "Bound"
+    UNBOUND = "Unbound"
+
+
+class AttachHandle(Struct, frozen=True):
+    uuid: str
+    type: str
+    info: dict[str, str]  # the place's own keys, and `asked_type` for an mdev
+    managed: bool = True  # libvirt may rebind the PCI function
+    stateful: bool = False
+    numa_node: int | None = None
+
+
+class Arq(Struct, frozen=True):
+    uuid: str
+    state: str  # an `ArqState`, unless a later release wrote it
+    profile_name: str
+    group_id: int
+    project_id: str | None
+    created_at: datetime
+    updated_at: datetime | None = None
+    # The rest is set only while it is bound.
+    instance_uuid: str | None = None
+    hostname: str | None = None
+    rp_uuid: str | None = None
+    device_type: str | None = None
+    device_replaced: bool | None = None  # other hardware is at the device's address
+    handle: AttachHandle | None = None
+
+    @property
+    def served_handle(self) -> AttachHandle | None:
+        """A handle is never served for other hardware than it was made for."""
+        return None if self.device_replaced else self.handle
+
+    def handle_info(self, described: bool) -> HandleInfo:
+        """`attach_handle_info`. With `described` it also has the keys of microversion 2.4."""
+        handle = self.served_handle
+        if handle is None:
+            return {}
+        info: HandleInfo = dict(handle.info)
+        if handle.type == "PCI":
+            if self.device_type == "NIC":
+                # Nova fails on a port's handle that lacks this key, and a bind does not say whether it is for a port.
+                info.setdefault("physical_network", None)
+            # Nova asks for 2.0, and must never rebind an unmanaged function.
+            if described or not handle.managed:
+                info["managed"] = handle.managed
+        if described:
+            info |= {"stateful": handle.stateful, "numa_node": handle.numa_node}
+        return info
+
+
+@dataclass(frozen=True, slots=True)
+class BindRequest:
+    """What Nova asks for one ARQ."""
+
+    hostname: str
+    rp_uuid: str
+    instance_uuid: str
+    project_id: str | None = None

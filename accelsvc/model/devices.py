@@ -1,0 +1,140 @@
+"""What is stored about a device and its deployables."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from msgspec import Struct
+
+from accelsvc.model.binding import Binding, BindingState
+from accelsvc.model.inventory import Device, Health, Offer
+from accelsvc.model.placement import Provider
+
+
+@dataclass(frozen=True, slots=True)
+class Deployable:
+    """One offer of a device, and the Placement provider that sells it."""
+
+    id: int
+    uuid: str
+    device_id: int
+    name: str
+    rp_uuid: str
+    offer: Offer  # what Placement shows; the device's own offer differs while a change of type waits
+    total: int  # the last that was above 0, since Placement takes no total of 0
+
+
+@dataclass(frozen=True, slots=True)
+class SyncState:
+    """What the reconciler remembers of a deployable's provider from one pass to the next."""
+
+    published_traits: frozenset[str] = frozenset()  # those that we put on the provider, and so may take off
+    driver_traits: frozenset[str] = frozenset()  # the part of them that describes the hardware and its type
+    seen: Provider | None = None  # saves reading the provider again while its generation is the same
+    idle_since: datetime | None = None  # since when it has been neither offered nor used
+    # By consumer: since when its allocation on the provider has been larger than its ARQs there.
+    unbound_since: dict[str, datetime] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class PublishedDeployable(Deployable):
+    """A deployable with all that decides its provider's name and traits."""
+
+    adopted: bool = False  # imported from Cyborg, so its name stays
+    adopted_traits: frozenset[str] = frozenset()  # Cyborg's, kept until its type changes
+    operator_traits: frozenset[str] = frozenset()  # from its attributes
+    sync: SyncState = field(default_factory=SyncState)
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceState:
+    """All that decides which places of a device are free."""
+
+    facts: Device  # as its host last reported it
+    bindings: tuple[Binding, ...] = ()  # those that hold a place
+    disabled: str | None = None  # the operator's reason, for the device or for its host
+    blocked: str | None = None  # why its host's provider tree rules it out
+
+    @property
+    def bound(self) -> list[Binding]:
+        return [binding for binding in self.bindings if binding.state is BindingState.BOUND]
+
+    @property
+    def has_guests(self) -> bool:
+        return any(binding.state.may_have_guest for binding in self.bindings)
+
+    @property
+    def fault(self) -> str | None:
+        if self.facts.health is Health.OK:
+            return self.blocked
+        return self.facts.reason or self.facts.health.value
+
+    def still_offers(self, deployable: Deployable) -> bool:
+        """Whether the deployable's provider still stands for something."""
+        return self.facts.is_present and self.facts.offer(deployable.offer.key) is not None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StoredDevice(DeviceState):
+    """A device as the conductor works on it."""
+
+    id: int
+    uuid: str
+    revision: int  # rises with every change to its places
+    deployables: tuple[PublishedDeployable, ...]
+    replaced: bool = False  # other hardware is at its address
+    adopted: bool = False  # imported from Cyborg, and not yet confirmed by its host
+    dirty: bool = False  # Placement may not show its last change yet
+    missing_since: datetime | None = None
+    request_id: str | None = None  # of the request that changed it last
+
+
+class DeviceSummary(Struct, frozen=True):
+    """What a list of devices shows at every microversion."""
+
+    id: int
+    uuid: str
+    disabled: str | None
+    type: str
+    vendor_id: str
+    product_id: str
+    model: str
+    address: str
+    driver: str
+    hostname: str
+    created_at: datetime
+    updated_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeviceStatus(DeviceState):
+    """A device as operators see it, with what its health and its counts of places rest on."""
+
+    summary: DeviceSummary
+    host: str  # its agent's name
+    health: Health
+    deployables: tuple[Deployable, ...]
+
+
+class DeployableSummary(Struct, frozen=True):
+    """What a list of deployables shows."""
+
+    id: int
+    uuid: str
+    name: str
+    total: int
+    device_id: int
+    rp_uuid: str
+    driver: str
+    created_at: datetime
+    updated_at: datetime | None
+
+
+class Attribute(Struct, frozen=True):
+    id: int
+    uuid: str
+    deployable_id: int
+    key: str
+    value: str
+    by_operator: bool  # otherwise it mirrors the deployable's offer
+    created_at: datetime
+    updated_at: datetime | None

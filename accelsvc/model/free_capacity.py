@@ -1,0 +1,156 @@
+"""How much of an offer is free, and why the rest is not. Binds, Placement, the API and `scan` all ask here."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from accelsvc.model.binding import Binding, BindingState
+from accelsvc.model.devices import Deployable, DeviceState
+from accelsvc.model.inventory import MAX_PLACES, BlockedCode, Device, Occupant, Offer, Place, Pool, Size
+
+WHOLE = Size("")  # the one size of an offer that has no types
+_WHY_STILL_HELD = {
+    BindingState.CLEANING: "being cleaned by the host",
+    BindingState.SPENT: "used once and waiting for an operator to clear it",
+    BindingState.UNKNOWN: "held in a state that only a later release knows",
+}
+
+
+class Fit(NamedTuple):
+    size: Size
+    guests: int  # how many more of this size
+
+
+@dataclass(frozen=True, slots=True)
+class FreeCapacity:
+    total: int
+    bound: int
+    open: int = 0  # places that nothing holds or withholds; in a pool, memory may run out first
+    reason: str | None = None  # why any are withheld
+    places: tuple[Place, ...] = ()  # those that can take a guest, best first
+    fits: tuple[Fit, ...] = ()  # empty if the offer takes no guest at all
+    # What is left of a pool.
+    memory_mb: int = 0
+    millicores: int = 0
+    only_memory_mb: int | None = None  # the size that the pool's first guest fixed
+
+    @property
+    def free(self) -> int:
+        return max((fit.guests for fit in self.fits), default=0)
+
+    @property
+    def withheld(self) -> int:
+        return max(0, self.total - self.bound - self.open)
+
+    def has_room_for(self, size: Size) -> bool:
+        return any(fit.guests and fit.size.type_id == size.type_id for fit in self.fits)
+
+
+def free_capacity(device: DeviceState, deployable: Deployable, as_if_clean: Collection[str] = ()) -> FreeCapacity:
+    """Subtract from a deployable's offer what bindings hold, what others have taken and what the host withholds.
+
+    `as_if_clean` has the UUIDs of released bindings to count as gone already, together with their mdevs.
+    """
+    return _free_capacity(device, deployable.offer, deployable.total, as_if_clean)
+
+
+def of_report(device: Device) -> list[tuple[Offer, FreeCapacity]]:
+    """What each offer of a device could take, going by its hardware alone. Every mdev counts as someone else's."""
+    return [(offer, _free_capacity(DeviceState(device), offer, offer.total, ())) for offer in device.offers]
+
+
+def _free_capacity(device: DeviceState, published: Offer, total: int, as_if_clean: Collection[str]) -> FreeCapacity:
+    facts, key = device.facts, published.key
+    holding = [binding for binding in device.bindings if binding.uuid not in as_if_clean]
+    # A one-time mark outlives the offer that it was made under, and then counts against every other.
+    charged = [
+        binding
+        for binding in holding
+        if binding.offer_key == key or (binding.state is BindingState.SPENT and not facts.offer(binding.offer_key))
+    ]
+    bound = sum(binding.state is BindingState.BOUND for binding in charged)
+    offer, closed = facts.offer(key), _why_closed(device, published, holding)
+    if closed or offer is None:
+        return FreeCapacity(total, bound, reason=closed)
+
+    ours = {binding.uuid for binding in device.bindings}
+    occupants = [occupant for occupant in facts.occupants if occupant.uuid not in as_if_clean]
+    foreign = [occupant for occupant in occupants if occupant.uuid not in ours and occupant.offer == key]
+    taken = {binding.place for binding in holding} | {occupant.place for occupant in occupants}
+    # A released place that is blocked only because its last guest has it open will be usable once it is clean.
+    closing = {binding.place for binding in device.bindings if binding.uuid in as_if_clean}
+    places = tuple(
+        place
+        for place in facts.places
+        if (place.shared or place.key not in taken)
+        and (not place.blocked or (place.blocked_code is BlockedCode.OPEN and place.key in closing))
+        and place.serves(key)
+    )
+    by_places = MAX_PLACES if any(place.shared for place in places) else len(places)
+    open_ = max(0, min(by_places, offer.total - len(charged), offer.capacity - len(charged) - len(foreign)))
+    result = FreeCapacity(total, bound, open_, None, places, (Fit((offer.sizes or (WHOLE,))[0], open_),))
+    if offer.pool:
+        result = _within_pool(result, offer.pool, offer.sizes, [*charged, *foreign])
+    if result.withheld and not result.reason:
+        result = replace(result, reason=_why_withheld(facts, charged, foreign))
+    return result
+
+
+def _why_closed(device: DeviceState, published: Offer, holding: list[Binding]) -> str | None:
+    """Why the offer takes no guest at all."""
+    facts = device.facts
+    if device.fault or device.disabled is not None:
+        return device.fault or "disabled" + (f": {device.disabled}" if device.disabled else "")
+    offer = facts.offer(published.key)
+    if offer is None:
+        return "no longer offered by devices.yaml"
+    # A guest that has the whole card rules out its VFs, though they are of the same class.
+    whole_card_is_a_place = any(place.key == facts.address for place in facts.places)
+    earlier = sum(
+        not binding.fits(facts.offer(binding.offer_key))
+        or (binding.place == facts.address and not whole_card_is_a_place)
+        for binding in holding
+        if binding.state is not BindingState.SPENT
+    )
+    if earlier or not offer.continues(published):
+        guests = f" ({earlier} of the earlier type in use)" if earlier else ""
+        return f"a change of type waits until the device is empty{guests}"
+    # Reports are checked for this when they arrive, but the database may hold one from before that check.
+    if offer.pool and min((size.memory_mb for size in offer.sizes), default=0) <= 0:
+        return "its driver gives no memory for a size of its pool"
+    return offer.blocked
+
+
+def _within_pool(
+    by_count: FreeCapacity, pool: Pool, sizes: tuple[Size, ...], users: list[Binding | Occupant]
+) -> FreeCapacity:
+    """Narrow a count of places to what the pool's memory and compute still allow of each size."""
+    memory = max(0, pool.memory_mb - sum(user.memory_mb for user in users))
+    millicores = max(0, pool.millicores - sum(user.millicores for user in users))
+    open_, only, reason = by_count.open, None, None
+    if pool.one_size and users:
+        in_use = {user.memory_mb for user in users}
+        only = max(in_use)
+        sizes = tuple(size for size in sizes if in_use == {size.memory_mb})
+        if not sizes:
+            open_, reason = 0, f"a vGPU of {only} MB, which is not a size of the pool, fixes the card's size"
+        elif sizes[0].max_count < pool.memory_mb // only:  # the vendor's limit comes before the memory's
+            open_ = max(0, min(open_, sizes[0].max_count - len(users)))
+
+    def guests(size: Size) -> int:
+        by_millicores = millicores // size.millicores if size.millicores else open_
+        return min(open_, memory // size.memory_mb, by_millicores, size.max_count)
+
+    fits = tuple(Fit(size, guests(size)) for size in sizes)
+    return replace(
+        by_count, open=open_, reason=reason, fits=fits, memory_mb=memory, millicores=millicores, only_memory_mb=only
+    )
+
+
+def _why_withheld(facts: Device, charged: list[Binding], foreign: list[Occupant]) -> str:
+    causes = Counter(_WHY_STILL_HELD[binding.state] for binding in charged if binding.state in _WHY_STILL_HELD)
+    causes["taken by an mdev or vGPU that this service did not issue"] = len(foreign)
+    parts = [f"{number} {cause}" for cause, number in causes.items() if number]
+    parts += [f"{place.key}: {place.blocked}" for place in facts.places if place.blocked][:3]
+    return "; ".join(parts) or "the device has no room for more"

@@ -1,0 +1,104 @@
+"""What a host's provider tree says against offering a device: its Nova cannot attach it, or hands it out itself."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from accelsvc.model import names
+from accelsvc.model.inventory import Device, Offer
+from accelsvc.model.placement import ProviderTree
+
+# After the root's name: libvirt's name for an mdev parent, such as pci_0000_3b_00_0 or mtty_mtty.
+_NOVA_MDEV_PARENT = re.compile(r"pci(_[0-9a-f]+){4}|css_.+|ap_matrix|(?P<virtual>[a-z0-9]+)_(?P=virtual)")
+_INSTALL_DRIVER = "install accelsvc-nova there, and set compute_driver = accelsvc.LibvirtDriver"
+
+
+class ObstacleKind(Enum):
+    CONTESTED_ROOT = auto()
+    NOVA_CONFLICT = auto()
+    NOVA_CANNOT_ATTACH = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Obstacle:
+    kind: ObstacleKind
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.remedy}"
+
+
+def find(device: Device, tree: ProviderTree) -> Obstacle | None:
+    # Our driver attaches every kind of handle, and keeps Nova's own mdev code away from our allocations.
+    if (conflict := _published_by_nova(device, tree)) or has_our_driver(tree.root_traits):
+        return conflict
+    knows_mdev_handles = names.NOVA_OWNER_TRAIT in (tree.root_traits or ())
+    return _class_used_by_nova(device, tree) or _not_attachable(device, knows_mdev_handles)
+
+
+def has_our_driver(root_traits: frozenset[str] | None) -> bool:
+    return names.NOVA_DRIVER_TRAIT in (root_traits or ())
+
+
+def contested_root(root_name: str, holder: str) -> Obstacle:
+    cause = f"root provider {root_name} already belongs to the agent {holder}"
+    remedy = "give each agent its own [agent] resource_provider_name, or delete the host that is no more"
+    return Obstacle(ObstacleKind.CONTESTED_ROOT, cause, remedy)
+
+
+def depends_on_nova(device: Device, tree: ProviderTree) -> bool:
+    """Whether `find` needs the root provider's traits for this device."""
+    return bool(_not_attachable(device, knows_mdev_handles=False) or _class_used_by_nova(device, tree))
+
+
+def is_novas_mdev_parent(root: str, provider_name: str) -> bool:
+    return provider_name.startswith(f"{root}_") and bool(_NOVA_MDEV_PARENT.fullmatch(provider_name[len(root) + 1 :]))
+
+
+def _not_attachable(device: Device, knows_mdev_handles: bool) -> Obstacle | None:
+    """For Nova's own libvirt driver. It boots a server without a device whose handle it does not understand."""
+    for offer in device.offers:
+        if found := _why_not_attachable(device, offer, knows_mdev_handles):
+            return found
+    return None
+
+
+def _why_not_attachable(device: Device, offer: Offer, knows_mdev_handles: bool) -> Obstacle | None:
+    remedy = _INSTALL_DRIVER
+    if not (offer.managed or offer.nova_attaches_unmanaged):
+        cause = "its host's Nova would have libvirt rebind it, and it must stay on its driver"
+    elif offer.handle_type != "MDEV":
+        return None
+    elif any("domain" not in place.info for place in device.places):
+        cause = "its host's Nova cannot attach an mdev whose parent is not a PCI device"
+    elif not knows_mdev_handles:
+        cause, remedy = "its host's Nova is older than 34, and cannot attach mdevs", f"upgrade it, or {remedy}"
+    else:
+        return None
+    return Obstacle(ObstacleKind.NOVA_CANNOT_ATTACH, cause, remedy)
+
+
+def _published_by_nova(device: Device, tree: ProviderTree) -> Obstacle | None:
+    if not tree.foreign:
+        return None
+    spellings = {
+        f"{tree.root.name}_{form}".lower()
+        for key in (device.address, *(place.key for place in device.places))
+        for form in (key, "pci_" + re.sub("[:.]", "_", key), f"{key}_{key}")
+    }
+    for other in tree.foreign:
+        if other.lower() in spellings:
+            remedy = "take it out of nova.conf or out of devices.yaml"
+            return Obstacle(ObstacleKind.NOVA_CONFLICT, f"also published as provider {other}", remedy)
+    return None
+
+
+def _class_used_by_nova(device: Device, tree: ProviderTree) -> Obstacle | None:
+    """Nova takes every allocation of one of its own mdev classes for its own, whoever's the provider is."""
+    for other, classes in tree.foreign.items():
+        for offer in device.offers:
+            if offer.resource_class in classes:
+                cause = f"Nova's own mdevs use {offer.resource_class} on this host (provider {other})"
+                return Obstacle(ObstacleKind.NOVA_CONFLICT, cause, "set another resource_class in devices.yaml")
+    return None

@@ -1,0 +1,30 @@
+"""The record that each bind leaves behind."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+
+class Usage(Struct, frozen=True):
+    """Who held which place, from when to when."""
+
+    uuid: str  # the binding's
+    arq_uuid: str
+    instance_uuid: str
+    project_id: str | None
+    device_profile_name: str
+    hostname: str
+    device_uuid: str
+    device_rp_uuid: str
+    place: str
+    resource_class: str
+    type: str
+    memory_mb: int
+    bound_at: str
+    released_at: str | None
+    seconds: float  # of the whole bind, up to now if it lasts
+
+
+def seconds_held(bound_at: datetime, released_at: datetime | None, now: datetime) -> float:
+    """Never below 0, though the two times may come from control nodes whose clocks differ."""
+    return max(0.0, round(((released_at or now) - bound_at).total_seconds(), 3))
