@@ -47,7 +47,8 @@ class LibvirtDriver(driver.LibvirtDriver):  # type: ignore[misc]
         except (exception.InvalidConfiguration, ClientException) as error:
             LOG.error("accelsvc.LibvirtDriver cannot use [service_user]: %s", error)
             sys.exit(1)
-        self._arq_mdevs: set[str] = set()
+        self._arq_mdevs: set[str] = set()  # all that this process has prepared
+        self._has_published_trait = False
         self._stopping = False
         self._boot_deadline = 0.0
         super().__init__(*args, **kwargs)
@@ -56,7 +57,7 @@ class LibvirtDriver(driver.LibvirtDriver):  # type: ignore[misc]
     def _placement(self) -> Placement:
         return Placement(self.virtapi.reportclient, self._host.get_node_uuid())
 
-    # The trait
+    # Starting and stopping nova-compute
 
     def init_host(self, host: str, *args: Any, **kwargs: Any) -> None:
         super().init_host(host, *args, **kwargs)
@@ -69,12 +70,14 @@ class LibvirtDriver(driver.LibvirtDriver):  # type: ignore[misc]
             provider_tree.remove_traits(nodename, DRIVER_TRAIT)
         else:
             provider_tree.add_traits(nodename, DRIVER_TRAIT)
+            self._has_published_trait = True
 
     def cleanup_host(self, host: str, *args: Any, **kwargs: Any) -> None:
         # nova-compute may come back with the stock driver, which never removes a custom trait.
         self._stopping = True
         try:
-            self._placement.withdraw_trait()
+            if self._has_published_trait:  # after a failed start, asking for the node's UUID could make up a new one
+                self._placement.withdraw_trait()
         except (NotReady, ClientException):
             LOG.error("Could not take %s off this host's provider; do so before changing compute_driver", DRIVER_TRAIT)
         super().cleanup_host(host, *args, **kwargs)

@@ -1,10 +1,13 @@
-"""Why a guest is not started. Nova shows these messages to the server's owner, so they name no host or address."""
+"""Why a guest is not started.
+
+Nova shows a server's owner the first 255 characters of these messages, so they are short and name no host or address.
+"""
 
 from nova import exception
 
 
 class DeviceUnavailable(exception.NovaException):  # type: ignore[misc]
-    msg_fmt = "The server was not started, as it would lack an accelerator: %(reason)s."
+    msg_fmt = "The server would lack an accelerator: %(reason)s."
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason=reason)

@@ -67,6 +67,6 @@ class Placement:
 def require_covered(owed: Counter[str], arqs: list[Arq]) -> None:
     if lacking := sum((owed - Counter(arq.provider for arq in arqs)).values()):
         raise DeviceUnavailable(
-            f"no accelerator request covers {lacking} of the devices allocated to it; either a request was deleted, "
-            "or its flavor asks for the device itself, and not through accel:device_profile"
+            f"no accelerator request covers {lacking} of its allocated devices (does its flavor ask for one "
+            "without accel:device_profile?)"
         )

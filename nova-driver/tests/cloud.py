@@ -6,6 +6,7 @@ import contextlib
 import sys
 import time
 import uuid
+import warnings
 from pathlib import Path
 
 import fixtures
@@ -20,6 +21,8 @@ from nova.tests.functional.api.client import OpenStackApiException
 from standins import AcceleratorApi
 
 OURS, STOCK = "accelsvc.LibvirtDriver", "libvirt.LibvirtDriver"
+IMAGE = "155d900f-4e14-4e4c-a73d-069cbf4541e6"  # of Nova's Glance fixture
+_ADDRESS_KEYS = ("domain", "bus", "slot", "function")
 
 
 class Cloud(base.ServersTestBase):
@@ -37,6 +40,7 @@ class Cloud(base.ServersTestBase):
 
     def setUp(self):
         super().setUp()
+        warnings.simplefilter("ignore")  # Nova's fixture makes errors of its libraries' deprecations
         self.accelerators = AcceleratorApi()
         url = self.accelerators.url
         self.addCleanup(self.accelerators.shutdown)
@@ -90,11 +94,11 @@ class Host:
         self.cloud.flags(compute_driver=driver)
         self.cloud.restart_compute_service(self.name)
 
-    def power_cycle(self):
+    def power_cycle(self, driver=OURS):
         for domain in self.service.driver._get_connection().listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE):
             domain.destroy()
         self.sysfs.remove_mdevs()
-        self.restart()
+        self.restart(driver)
 
     def traits(self):
         return self.cloud.placement.get(f"/resource_providers/{self.root}/traits", version="1.6").body["traits"]
@@ -182,6 +186,3 @@ class Server:
 
 def address_of(element):
     return "{:04x}:{:02x}:{:02x}.{:x}".format(*(int(element.get(key, "0"), 16) for key in _ADDRESS_KEYS))
-
-
-_ADDRESS_KEYS = ("domain", "bus", "slot", "function")

@@ -37,6 +37,7 @@ def sysfs(tmp_path, monkeypatch):
     sysfs.add_parent("0000:af:00.0", "nvidia-11")
     monkeypatch.setattr("nova.virt.accelsvc.LibvirtDriver.sysfs", sysfs.root)
     monkeypatch.setattr("nova.privsep.path.writefile", sysfs.write)
+    monkeypatch.setattr("nova.virt.accelsvc._RETRY_SECONDS", 0.1)
     return sysfs
 
 

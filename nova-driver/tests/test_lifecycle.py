@@ -1,11 +1,13 @@
 """A guest keeps its devices whenever Nova builds its XML."""
 
+import threading
+
 import pytest
 
+from cloud import IMAGE, STOCK
 from standins import mdev, pci
 
 GPU = "0000:5e:00.0"
-IMAGE = "155d900f-4e14-4e4c-a73d-069cbf4541e6"  # of Nova's Glance fixture
 ACTIONS = {
     "hard reboot": ([("reboot", {"type": "HARD"})], "ACTIVE"),
     "stop and start": ([("os-stop",), ("os-start",)], "ACTIVE"),
@@ -48,3 +50,96 @@ def test_devices_are_kept_through_a_host_boot(host, server, serial, sysfs, confi
     assert server.functions == [GPU]
     assert server.xml.xpath("devices/hostdev[@type='pci']/@managed") == ["no"]
     assert server.mdevs == list(sysfs.mdevs()) == [serial["attach_handle_uuid"]]
+
+
+def test_a_host_boot_waits_for_the_api_and_for_the_parent(cloud, host, server, sysfs, configure):
+    configure(resume_guests_state_on_host_boot=True)
+    cloud.accelerators.errors = [503, 500]
+    sysfs.remove_parent("mtty")
+    threading.Timer(2, sysfs.add_parent, ["mtty"]).start()
+    host.power_cycle()
+    assert server.status == "ACTIVE"
+    assert server.functions == [GPU]
+    assert not cloud.accelerators.errors
+
+
+def test_a_host_boot_waits_only_once_and_then_starts_only_other_guests(cloud, host, server, configure):
+    second, plain = host.boot(pci("0000:5f:00.0")), host.boot()
+    plain.forget_xml()
+    configure(resume_guests_state_on_host_boot=True, arq_binding_timeout=1)
+    cloud.accelerators.errors = [503] * 1000
+    host.power_cycle()
+    assert server.status == second.status == "ERROR"
+    assert server.xml is None
+    assert plain.status == "ACTIVE"
+    assert plain.xml is not None
+
+    cloud.accelerators.errors.clear()
+    server.hard_reboot()
+    assert server.status == "ACTIVE"
+    assert server.functions == [GPU]
+
+
+def test_a_user_does_not_wait_for_an_api_that_is_down(cloud, server):
+    cloud.accelerators.errors = [503]
+    server.hard_reboot()
+    assert "the accelerator API could not be read" in server.fault
+
+
+def test_a_withdrawn_handle_is_not_attached_at_a_host_boot(cloud, host, server, configure):
+    configure(resume_guests_state_on_host_boot=True)
+    cloud.accelerators.errors = [409]
+    host.power_cycle()
+    assert server.status == "ERROR"
+    assert server.xml is None
+
+
+def test_a_changed_handle_replaces_the_old_one(server):
+    gpu, serial = server.arqs
+    gpu.update(pci("0000:60:00.0"))
+    serial.update(mdev("mdpy", "mdpy-vga"))
+    server.act("rescue", {})
+    assert server.functions == ["0000:60:00.0"]
+    assert server.mdevs == [serial["attach_handle_uuid"]]
+
+
+def test_unrescue_does_not_start_the_saved_xml_with_a_device_that_has_moved(server):
+    server.act("rescue", {})
+    server.forget_xml()
+    server.arqs[0].update(pci("0000:60:00.0"))
+    server.act("unrescue")
+    assert "a hard reboot attaches them" in server.fault
+    assert server.xml is None
+
+    server.hard_reboot()
+    assert server.status == "ACTIVE"
+    assert server.functions == ["0000:60:00.0"]
+
+
+def test_an_evacuation_ignores_the_allocation_on_the_host_that_it_leaves(cloud, host, start_host, server):
+    target = start_host()
+    target.offer(pci("0000:61:00.0"), profile=server.arqs[0]["device_profile_name"])
+    (service,) = cloud.api.get_services(host=host.name)
+    cloud.api.put_service(service["id"], {"forced_down": True})
+    server.act("evacuate", {"host": target.name})
+    assert server.fault == ""
+    assert server.functions == ["0000:61:00.0"]
+
+
+def test_a_guest_of_the_stock_driver_is_taken_over(start_host, configure):
+    host = start_host(driver=STOCK)
+    whole, robbed = (host.boot(pci(GPU), pci("0000:5f:00.0"), resources={"PGPU": 2}) for _ in range(2))
+    host.cloud.accelerators.arqs.remove(robbed.arqs[0])
+    whole.forget_xml()
+    configure(resume_guests_state_on_host_boot=True)
+    host.power_cycle()
+    assert whole.functions == [GPU, "0000:5f:00.0"]
+    assert robbed.status == "ERROR"
+
+
+def test_a_guest_without_accelerators_needs_no_accelerator_api(cloud, host):
+    before = cloud.accelerators.service_lists
+    server = host.boot()
+    server.hard_reboot()
+    assert server.status == "ACTIVE"
+    assert cloud.accelerators.service_lists == before
