@@ -65,6 +65,7 @@ class Placement:
 
 
 def require_covered(owed: Counter[str], arqs: list[Arq]) -> None:
+    """There may be more ARQs than devices allocated: a bind adds some for what belongs with a device."""
     if lacking := sum((owed - Counter(arq.provider for arq in arqs)).values()):
         raise DeviceUnavailable(
             f"no accelerator request covers {lacking} of its allocated devices (does its flavor ask for one "

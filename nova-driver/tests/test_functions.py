@@ -12,7 +12,7 @@ import pytest
 from lxml import etree
 from nova.tests.fixtures import NeutronFixture, libvirt
 
-from cloud import address_of
+from cloud import STOCK, address_of
 from standins import mdev, pci
 
 GPU = ["0000:5e:00.0", "0000:5e:00.1", "0000:5e:00.3"]
@@ -108,6 +108,14 @@ def test_a_ports_vf_is_attached_once(nic_host, functions):
     server.act("os-start")
     assert server.status == "ACTIVE", server.fault
     assert server.functions == functions
+    assert [address_of(each) for each in server.xml.iterfind("devices/interface/source/address")] == [PORTS_VF]
+
+
+def test_the_stock_driver_attaches_it_twice(nic_host):
+    server = boot_with_port(nic_host, pci(GPU[0]))
+    nic_host.restart(STOCK)
+    server.hard_reboot()
+    assert PORTS_VF in server.functions
     assert [address_of(each) for each in server.xml.iterfind("devices/interface/source/address")] == [PORTS_VF]
 
 

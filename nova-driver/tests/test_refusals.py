@@ -43,6 +43,10 @@ def test_a_refused_reboot_leaves_the_guest_running(cloud, host):
     assert server.status == "ACTIVE"
     assert server.xml is None
 
+    server.act("shelve")
+    server.act("unshelve")
+    assert server.functions == [GPU, AUDIO]
+
 
 def test_a_rescue_without_arqs_is_refused(cloud, host):
     server = host.boot(pci(GPU))

@@ -68,3 +68,10 @@ def test_a_delayed_offload_sticks_until_the_state_is_reset(cloud, host, configur
     server.hard_reboot()
     assert server.status == "ACTIVE"
     assert server.functions == [GPU]
+
+
+def test_a_server_without_arqs_cannot_be_shelved(cloud, host):
+    server = host.boot(pci(GPU))
+    cloud.accelerators.arqs.remove(*server.arqs)
+    server.act("shelve")
+    assert cloud.api.get_server(server.id)["OS-EXT-STS:task_state"] == "shelving"
