@@ -13,7 +13,7 @@ HEAD = max(path.name[:4] for path in MIGRATIONS.glob("versions/[0-9]*.py"))
 _REVISION = sa.text("SELECT version_num FROM alembic_version")
 
 
-def upgrade(conn: sa.Connection) -> None:
+def upgrade(conn: sa.Connection, to: str = "head") -> None:
     from alembic import command, config
 
     found = revision(conn)
@@ -21,7 +21,7 @@ def upgrade(conn: sa.Connection) -> None:
         raise ConfigError(str(_mismatch(found)))
     settings = config.Config(attributes={"connection": conn})
     settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-    command.upgrade(settings, "head")
+    command.upgrade(settings, to)
 
 
 def revision(conn: sa.Connection) -> str | None:

@@ -23,6 +23,11 @@ class Health(StrEnum):
     MISSING = "missing"
     UNKNOWN = "unknown"
 
+    @classmethod
+    def _missing_(cls, value: object) -> "Health":
+        """A health that only a later release knows withholds its device, and breaks no read."""
+        return cls.UNKNOWN
+
 
 class BlockedCode(StrEnum):
     """The causes of a blocked place that programs act on. Any other cause has only its sentence."""

@@ -16,8 +16,13 @@ def placement_calls():
 
 
 @pytest.fixture(scope="session")
-def placement_url(tmp_path_factory, placement_calls):
-    real = embedded_placement.application(tmp_path_factory.mktemp("placement") / "placement.sqlite")
+def placement_database(tmp_path_factory):
+    return tmp_path_factory.mktemp("placement") / "placement.sqlite"
+
+
+@pytest.fixture(scope="session")
+def placement_url(placement_database, placement_calls):
+    real = embedded_placement.application(placement_database)
 
     def recording(environ, start_response):
         if environ.get("HTTP_USER_AGENT", "").startswith("accelsvc"):

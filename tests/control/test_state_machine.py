@@ -381,7 +381,10 @@ class Histories(RuleBasedStateMachine):
         self.rig.settle()
         for address in KINDS:
             self.world.check_promises(address)
-        assert self.world.host.view()["problems"] == []
+        # An allocation that stays without an ARQ becomes a problem in time, and nothing else does.
+        unbound = self.world.allocations.keys() - self.world.guests.keys()
+        problems = self.world.host.view()["problems"]
+        assert [text for text in problems if not any(f"server {server} has" in text for server in unbound)] == []
 
     @invariant()
     def bound_arqs_keep_their_handles(self):
