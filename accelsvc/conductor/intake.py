@@ -1,6 +1,7 @@
 """Takes an agent's report: decides whether it counts, stores it, and answers with the host's tasks."""
 
 import logging
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 from oslo_config import cfg
@@ -11,6 +12,7 @@ from accelsvc.conductor.reported_devices import DeviceEvent
 from accelsvc.db import bindings, devices, reports
 from accelsvc.db.engine import Database
 from accelsvc.model import obstacles, report_changes
+from accelsvc.model.devices import StoredDevice
 from accelsvc.model.host import ReportState, is_recent
 from accelsvc.rpc.notifier import Notifier
 from accelsvc.rpc.wire import Reply, Report
@@ -70,7 +72,7 @@ class Intake:
         else:
             before = reports.store_host(conn, host.id, inventory, root_names)
             events = reported_devices.store(conn, before, report_changes.compare(stored, inventory), cleaned)
-        return _accepted(conn, host, held=tuple(d.facts.address for d in stored if d.has_guests)), events
+        return _accepted(conn, host, stored), events
 
     def _refuse_duplicate(self, conn: sa.Connection, host: ReportState, report: Report) -> Reply | None:
         """Another boot id is a reboot if the last one has missed a report, and otherwise a second machine."""
@@ -87,10 +89,11 @@ class Intake:
         self._notifier.notify(f"device.{event.action}", payload | {"host": host})
 
 
-def _accepted(conn: sa.Connection, host: ReportState, held: tuple[str, ...] = ()) -> Reply:
+def _accepted(conn: sa.Connection, host: ReportState, stored: Sequence[StoredDevice] = ()) -> Reply:
     return Reply(
         host.report_generation + 1,
         cleanups=bindings.cleanups(conn, host.id),
-        held=held,
+        held=tuple(device.facts.address for device in stored if device.has_guests),
+        held_places=tuple({b.place: None for device in stored for b in device.bindings if b.state.may_have_guest}),
         nova_attaches_unmanaged=obstacles.has_our_driver(host.root_traits),
     )

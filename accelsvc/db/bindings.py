@@ -25,7 +25,7 @@ COLUMNS = columns_of(Binding, bindings)
 HOLDS_PLACE = c.slot.is_not(None)
 _HOLDING = sa.select(*COLUMNS).where(c.device_id.in_(sa.bindparam("ids", expanding=True)), HOLDS_PLACE)
 _CLEANUPS = (
-    sa.select(*columns_of(Cleanup, bindings, address=devices.c.address, info=c.handle_info))
+    sa.select(*columns_of(Cleanup, bindings, address=devices.c.address, info=c.handle_info, serials=None))
     .join_from(devices, bindings, c.device_id == devices.c.id)
     .where(devices.c.host_id == sa.bindparam("host"), HOLDS_PLACE, c.state == BindingState.CLEANING)
 )

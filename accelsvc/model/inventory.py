@@ -54,6 +54,7 @@ class Place:
     blocked: str | None = None  # why it takes no new guest, for people to read
     blocked_code: BlockedCode | None = None  # only beside `blocked`
     offer: str | None = None  # the key of the only offer that it serves; by default it serves any
+    iommu_mates: tuple[str, ...] = ()  # for a PCI function: the others in its IOMMU group, bridges aside
 
     def serves(self, offer_key: str) -> bool:
         return self.offer in (None, offer_key)
@@ -178,6 +179,11 @@ class Device:
     needs_cleaning: bool = True  # a released place is withheld until its driver's `clean` has succeeded
     note: str | None = None  # what an operator should know although the device is offered
     stateful: bool = False  # it stores a guest's data, as a disk does
+    # Each is KIND:NUMBER, such as `nvme:S4EV...`, and tells this device from every other. Only those that can be read
+    # now are listed: a kind that is absent proves nothing, and one that differs proves other hardware.
+    serials: tuple[str, ...] = ()
+    location: str = ""  # its slot, named in a way that outlasts a renumbering of buses; empty if that is not known
+    health_mark: str | None = None  # what the health file says of it or of its places
 
     @property
     def identity(self) -> Identity:
@@ -237,9 +243,10 @@ class HostReport:
     file_digest: str = ""
     failed_drivers: tuple[str, ...] = ()
     failed_addresses: tuple[str, ...] = ()
-    unselected: tuple[Identity, ...] = ()  # the hardware that no rule takes, to notice a card that was swapped
+    unselected: tuple[Identity, ...] = ()  # every other PCI function, to notice other hardware at an address
     root_names: tuple[str, ...] = ()  # candidates for Nova's root provider, best first
     agent_version: str = ""
+    has_health_file: bool = True  # without one, nothing says that a device that was marked is well again
 
     def is_silent_on(self, device: Device) -> bool:
         return (
@@ -260,3 +267,5 @@ class Cleanup:
     handle_type: str
     type_id: str = ""
     info: dict[str, str] = field(default_factory=dict)
+    stateful: bool = False  # the guest may have left data on the device
+    serials: tuple[str, ...] = ()  # all that the device has ever shown, as in `Device`

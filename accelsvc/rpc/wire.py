@@ -55,6 +55,7 @@ class Reply:
     refusal: str | None = None  # why this agent is not heard; it must run no task
     cleanups: tuple[Cleanup, ...] = ()
     held: tuple[str, ...] = ()  # addresses of the devices with a bound ARQ; only in reply to a whole inventory
+    held_places: tuple[str, ...] = ()  # the keys of the places that those ARQs hold; a whole card's is its address
     nova_attaches_unmanaged: bool = False  # the host's root provider has the trait of accelsvc's Nova driver
 
 

@@ -10,6 +10,7 @@ import msgspec
 from accelsvc.drivers.base import OPEN, NotClean
 from accelsvc.drivers.kernel.sysfs import Function, MdevType, Sysfs
 from accelsvc.drivers.nvidia.vgpu_types import VgpuType
+from accelsvc.drivers.shared import state_files
 
 NO_TYPE = "nvidia-0"
 
@@ -81,9 +82,4 @@ class Record:
         """None means that the VF is no longer ours."""
         with self._writing:
             ours = {vf: its for vf, its in (self.read() | {address: kind}).items() if its}
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with (fresh := self._path.with_suffix(".new")).open("wb") as file:
-                file.write(msgspec.json.encode(ours))
-                file.flush()
-                os.fsync(file.fileno())
-            fresh.replace(self._path)
+            state_files.write(self._path, msgspec.json.encode(ours))
