@@ -1,12 +1,9 @@
 """accelsvc-agent"""
 
 import hashlib
-import logging
 import os
 import socket
 import sys
-import threading
-import time
 
 from oslo_config import cfg
 
@@ -14,8 +11,6 @@ from accelsvc.agent.service import Agent
 from accelsvc.common import config, service
 from accelsvc.model.errors import Conflict
 from accelsvc.rpc.transport import Bus
-
-LOG = logging.getLogger(__name__)
 
 
 @service.command
@@ -26,13 +21,15 @@ def main() -> None:
     if not os.path.isdir(conf.agent.sysfs_root):
         raise config.error(conf, "agent", "sysfs_root", f"{conf.agent.sysfs_root} is not a directory")
     bus = Bus(conf)
-    config.check_values(conf)
     with _claim_host(conf):
         agent = Agent(conf, bus)
         agent.start()
-        threading.Thread(target=_listen, args=(bus, agent), name="rpc", daemon=True).start()
-        signals.wait(agent.reload)
-        agent.stop()
+        # A wake-up may have been lost while nobody listened.
+        bus.agent_listener(agent.wake).start(on_failure=signals.fail, on_listening=agent.wake)
+        try:
+            signals.wait(agent.reload)
+        finally:
+            agent.stop()
 
 
 def _claim_host(conf: cfg.ConfigOpts) -> socket.socket:
@@ -47,15 +44,3 @@ def _claim_host(conf: cfg.ConfigOpts) -> socket.socket:
     except OSError:
         raise Conflict(f"another agent for the host {conf.host} already runs on this machine") from None
     return lock
-
-
-def _listen(bus: Bus, agent: Agent) -> None:
-    while True:
-        try:
-            bus.agent_server(agent.wake).start()
-        except Exception as error:
-            LOG.warning("Cannot listen for wake-ups: %s", error)
-            time.sleep(5)
-        else:
-            agent.wake()  # one may have been lost while nobody listened
-            return

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import threading
 
 import prometheus_client
 from oslo_config import cfg
@@ -15,6 +14,7 @@ from accelsvc.db import engine, schema, stats
 from accelsvc.rpc.transport import Bus
 
 LOG = logging.getLogger(__name__)
+STOP_SECONDS = 5
 RPC_THREADS = 8  # reports are short, and each thread holds a database connection
 
 
@@ -33,20 +33,17 @@ def main() -> None:
     if not nova:
         LOG.warning("[nova] auth_type is not set: Nova gets no events, and leaked ARQs are not released")
     _serve_metrics(conf, db)
-    server = bus.conductor_server(conductor.intake, conductor.wake_conductor)
+    listener = bus.conductor_listener(conductor.intake, conductor.wake_conductor)
     conf.set_default("executor_thread_pool_size", RPC_THREADS)
     counting = metrics.Counts(db.retries).storing_loop(lambda amounts: db.transact(stats.add_counts, amounts))
     counting.start()
     conductor.start()
-    # Placement is looked after even while the broker is down.
-    threading.Thread(target=server.start, daemon=True).start()
+    listener.start(on_failure=signals.fail)
     LOG.info("The conductor has started")
-    signals.wait()
-    stopping = threading.Thread(target=lambda: (server.stop(), server.wait()), daemon=True)
-    stopping.start()
-    conductor.stop()
-    stopping.join(5)
-    counting.stop(timeout=1, last_round=True)
+    try:
+        signals.wait()
+    finally:
+        service.stop_together([listener.stop, conductor.stop, lambda: counting.stop(last_round=True)], STOP_SECONDS)
 
 
 def _serve_metrics(conf: cfg.ConfigOpts, db: engine.Database) -> None:

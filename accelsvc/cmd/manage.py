@@ -39,6 +39,7 @@ def main() -> int:
     # It logs a traceback for each error that it passes on, which the command then reports in one line.
     logging.getLogger("oslo_db.sqlalchemy.exc_filters").setLevel(logging.ERROR)
     config.load(conf, _config_options_first(sys.argv[1:]))
+    config.warn_of_unknown_options(conf)
     return int(named[conf.command.name].run(conf, conf.command))
 
 

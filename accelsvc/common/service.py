@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import NoReturn, ParamSpec
 
@@ -48,9 +49,10 @@ class Signals:
 
     def __init__(self, conf: cfg.ConfigOpts, also: Iterable[int] = ()) -> None:
         self._conf = conf
-        self._read, write = os.pipe()
-        os.set_blocking(write, False)
-        signal.set_wakeup_fd(write)
+        self._failure: Error | None = None
+        self._read, self._write = os.pipe()
+        os.set_blocking(self._write, False)
+        signal.set_wakeup_fd(self._write)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *also):
             signal.signal(number, lambda *_: None)
 
@@ -62,6 +64,24 @@ class Signals:
                 on_reload()
             else:
                 on_other()
+        if self._failure:
+            raise self._failure
+
+    def fail(self, error: Error) -> None:
+        """From any thread: have `wait` raise this, so that the service ends and its supervisor starts it anew."""
+        LOG.error("Stopping: %s", error)
+        self._failure = error
+        os.write(self._write, bytes([signal.SIGTERM]))
+
+
+def stop_together(stops: Iterable[Callable[[], object]], seconds: float) -> None:
+    """Call these side by side, and wait no longer than this for them. The end of the process ends the rest."""
+    deadline = time.monotonic() + seconds
+    threads = [threading.Thread(target=stop, name="stopping", daemon=True) for stop in stops]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 class Loop:

@@ -8,7 +8,7 @@ from oslo_config import cfg
 
 from accelsvc.clients.nova import Nova
 from accelsvc.clients.placement import Placement
-from accelsvc.common.service import Loop
+from accelsvc.common.service import Loop, stop_together
 from accelsvc.conductor import announcer, reaper, retirement
 from accelsvc.conductor.intake import Intake
 from accelsvc.conductor.reconciler import Reconciler
@@ -20,6 +20,7 @@ from accelsvc.rpc.notifier import Notifier, Waker
 LOG = logging.getLogger(__name__)
 WORKERS = 4
 BACKLOG = 24  # hosts; a change waits behind no more verifications than this
+STOP_SECONDS = 2
 POLL_SECONDS = 1  # what a lost wake-up costs
 
 
@@ -51,9 +52,13 @@ class Conductor:
             loop.start()
 
     def stop(self) -> None:
-        for loop in self._loops:
-            loop.stop()
-        self._workers.shutdown(cancel_futures=True)
+        """Work that is not done in `STOP_SECONDS` is abandoned. It stays in the database for the next conductor."""
+
+        def stop_reconciling() -> None:
+            self._dispatcher.stop()
+            self._workers.shutdown(cancel_futures=True)
+
+        stop_together([stop_reconciling, *(loop.stop for loop in self._loops)], STOP_SECONDS)
         self._notifier.stop()
 
     def wake_conductor(self) -> None:

@@ -163,6 +163,7 @@ def _facade(conf: cfg.ConfigOpts, limits: backends.Limits, autocommit: bool) -> 
         facade.configure(
             connection=backends.url_for(url, limits, autocommit),
             mysql_sql_mode=settings.mysql_sql_mode or None,  # empty means the server's own mode, not no mode
+            slave_connection=None,
             sqlite_fk=True,
             max_retries=0,  # a service starts while the database is down, and says that it is
             thread_checkin=False,  # a yield for eventlet

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import oslo_messaging as messaging
@@ -21,19 +21,25 @@ class Waker(Protocol):
     def wake_agent(self, host: str) -> None: ...
 
 
+class _Notification(NamedTuple):
+    request_id: str | None
+    event_type: str
+    payload: Any
+
+
 class Notifier:
-    """Nothing here is promised: what matters is in the database, and timers find it there."""
+    """Any message may be lost. The work that a wake-up points to is in the database, and a timer finds it there."""
 
     def __init__(self, conf: cfg.ConfigOpts, waker: Waker, service: str) -> None:
         self._waker = waker
         self._lock = threading.Lock()
-        self._conductor = False
-        self._agents: set[str] = set()
-        self._news: deque[tuple[str | None, str, Any]] = deque(maxlen=MAX_WAITING)
+        self._conductor_to_wake = False
+        self._agents_to_wake: set[str] = set()
+        self._unsent: deque[_Notification] = deque(maxlen=MAX_WAITING)
         self._publisher = _publisher(conf, f"{service}:{conf.host}")
         self.notifies = self._publisher is not None
         self._waking = Loop("wake-ups", self._send_wake_ups, None, spacing=0.02)
-        self._notifying = Loop("notifications", self._send_news, None)
+        self._notifying = Loop("notifications", self._send_notifications, None)
 
     def start(self) -> None:
         self._waking.start()
@@ -45,29 +51,33 @@ class Notifier:
 
     def wake(self, conductor: bool = True, agents: Iterable[str] = ()) -> None:
         with self._lock:
-            self._conductor |= conductor
-            self._agents.update(agents)
+            self._conductor_to_wake |= conductor
+            self._agents_to_wake.update(agents)
         self._waking.wake()
 
     def notify(self, event: str, payload: Mapping[str, object]) -> None:
         if self.notifies:
-            self._news.append((context.request_id(), f"accelerator.{event}", msgspec.to_builtins(payload)))
+            self._unsent.append(
+                _Notification(context.request_id(), f"accelerator.{event}", msgspec.to_builtins(payload))
+            )
             self._notifying.wake()
 
     def _send_wake_ups(self) -> None:
         with self._lock:
-            conductor, agents, self._conductor, self._agents = self._conductor, self._agents, False, set()
+            conductor, self._conductor_to_wake = self._conductor_to_wake, False
+            agents, self._agents_to_wake = self._agents_to_wake, set()
         if conductor:
             self._waker.wake_conductor()
         for host in agents:
             self._waker.wake_agent(host)
 
-    def _send_news(self) -> None:
-        while self._news:
-            request_id, event, payload = self._news.popleft()
-            self._publisher.info({"request_id": request_id}, event, payload)
+    def _send_notifications(self) -> None:
+        while self._unsent:
+            oldest = self._unsent.popleft()
+            self._publisher.info({"request_id": oldest.request_id}, oldest.event_type, oldest.payload)
 
 
 def _publisher(conf: cfg.ConfigOpts, publisher: str) -> Any:
+    """None if notifications are off."""
     notifier = messaging.Notifier(messaging.get_notification_transport(conf), publisher)
     return notifier if set(conf.oslo_messaging_notifications.driver) - {"noop"} else None

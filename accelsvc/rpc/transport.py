@@ -1,38 +1,38 @@
 """The wire format over oslo.messaging. Only reports carry data; everything else is a wake-up."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 import oslo_messaging as messaging
 from oslo_config import cfg
-from oslo_messaging._metrics.client import oslo_messaging_metrics
 
-from accelsvc.model.errors import ConfigError, Error, Unavailable
-from accelsvc.rpc import wire, wire_v1
+from accelsvc.common import config
+from accelsvc.common.backoff import Backoff
+from accelsvc.model.errors import Error, Unavailable
+from accelsvc.rpc import settings, wire, wire_v1
+from accelsvc.rpc.listener import Listener
 
-EXCHANGE = "accelsvc"
 _TOO_OLD = f"the conductor is older than this agent and does not serve RPC {wire.VERSION}; upgrade it first"
 FIRST_TIMEOUT = 8
+# Seconds of silence after which a service sends itself a message. Agents are many, and their timers cover for them.
+CONDUCTOR_PING_INTERVAL, AGENT_PING_INTERVAL = 30, 120
 
 
 class Bus:
     """One process's connection to the broker. It connects on first use."""
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
-        messaging.set_transport_defaults(EXCHANGE)
-        # oslo.messaging 18.2 reads these at every call, but registers them only on the global configuration.
-        conf.register_opts(oslo_messaging_metrics, "oslo_messaging_metrics")
+        settings.apply(conf)
+        config.check_values(conf)
         try:
             self._transport = messaging.get_rpc_transport(conf)
         except (messaging.DriverLoadFailure, messaging.InvalidTransportURL, ValueError):
             # The library's message would show the password.
-            raise ConfigError(
-                f"{', '.join(conf.config_file)}: [DEFAULT] transport_url: not a URL such as rabbit://user:pw@host/"
-            ) from None
-        self._conf, self._timeout = conf, FIRST_TIMEOUT
-        # No retries: the sender has a timer of its own, and newer news by then.
+            raise config.error(conf, "DEFAULT", "transport_url", "not a URL such as rabbit://user:pw@host/") from None
+        self._conf, self._unanswered_reports = conf, 0
+        # No retries: the sender tries again by itself, with what it knows by then.
         self._conductors, self._agents = (
             messaging.get_rpc_client(self._transport, messaging.Target(topic=topic, version=wire.WAKE_VERSION), retry=0)
             for topic in (wire.CONDUCTOR_TOPIC, wire.AGENT_TOPIC)
@@ -40,14 +40,14 @@ class Bus:
 
     def report(self, report: wire.Report) -> wire.Reply:
         """A conductor may die with the report in hand, so give up early; but a busy one gets more time next."""
-        timeout = min(self._timeout, self._conf.rpc_response_timeout)
-        self._timeout = 2 * timeout
+        self._unanswered_reports += 1
+        timeout = Backoff(FIRST_TIMEOUT, self._conf.rpc_response_timeout).after(self._unanswered_reports)
         # Without `at_least_once`, a report sent before any conductor has made its queue waits out the timeout.
         routed = messaging.TransportOptions(at_least_once=True)
         with _delivering():
             client = self._conductors.prepare(version=wire.VERSION, timeout=timeout, transport_options=routed)
             reply = client.call({}, "report", report=msgspec.to_builtins(report))
-        self._timeout = FIRST_TIMEOUT
+        self._unanswered_reports = 0
         return msgspec.convert(reply, wire.Reply)
 
     def wake_conductor(self) -> None:
@@ -58,16 +58,27 @@ class Bus:
         with _delivering():
             self._agents.prepare(server=host).cast({}, "wake")
 
-    def conductor_server(self, conductor: wire.Conductor, wake: Callable[[], None]) -> Any:
-        return self._server(wire.CONDUCTOR_TOPIC, _Waking(wake), _Reporting(conductor), _ReportingV1(conductor))
+    def conductor_listener(self, conductor: wire.Conductor, wake: Callable[[], None]) -> Listener:
+        endpoints = [_Waking(wake), _Reporting(conductor), _ReportingV1(conductor)]
+        # Conductors on one machine share a server name, so only a fanout is sure to reach this one.
+        itself = self._conductors.prepare(fanout=True)
+        return self._listener(itself, wire.CONDUCTOR_TOPIC, endpoints, CONDUCTOR_PING_INTERVAL)
 
-    def agent_server(self, wake: Callable[[], None]) -> Any:
-        return self._server(wire.AGENT_TOPIC, _Waking(wake))
+    def agent_listener(self, wake: Callable[[], None]) -> Listener:
+        itself = self._agents.prepare(server=self._conf.host)
+        return self._listener(itself, wire.AGENT_TOPIC, [_Waking(wake)], AGENT_PING_INTERVAL)
 
-    def _server(self, topic: str, *endpoints: object) -> Any:
-        """An oslo.messaging server. Its `start` blocks for as long as the broker is down."""
+    def _listener(self, itself: Any, topic: str, endpoints: Sequence[object], ping_interval: float) -> Listener:
         target = messaging.Target(topic=topic, server=self._conf.host)
-        return messaging.get_rpc_server(self._transport, target, list(endpoints))
+
+        def make_server(serializer: messaging.Serializer) -> Any:
+            return messaging.get_rpc_server(self._transport, target, list(endpoints), serializer=serializer)
+
+        def ping() -> None:
+            with _delivering():
+                itself.cast({}, "ping")
+
+        return Listener(make_server, ping, ping_interval)
 
 
 @contextmanager
@@ -94,6 +105,9 @@ class _Waking:
 
     def wake(self, _context: object) -> None:
         self._wake()
+
+    def ping(self, _context: object) -> None:
+        """A service sends this to itself, and only its arrival matters."""
 
 
 class _Reporting:

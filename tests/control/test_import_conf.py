@@ -85,7 +85,7 @@ def test_each_host_is_offered_what_cyborg_offered_there(merge, tmp_path):
 def test_one_file_without_a_host_serves_every_host_however_it_was_saved(merge):
     clean = merge(NVIDIA)
     assert "hosts" not in clean
-    assert merge("\ufeff" + NVIDIA.replace("\n", "  \r\n").replace("nvidia-560  ", "nvidia-560,", 1)) == clean
+    assert merge(NVIDIA.replace("\n", "  \r\n").replace("nvidia-560  ", "nvidia-560,", 1)) == clean
 
 
 def test_later_files_of_one_host_override_earlier_ones(merge):

@@ -11,7 +11,8 @@ import pytest
 from accelsvc.model.errors import Unavailable
 from accelsvc.model.inventory import BlockedCode, Device
 from accelsvc.rpc import wire, wire_v1
-from accelsvc.rpc.transport import EXCHANGE, Bus
+from accelsvc.rpc.settings import EXCHANGE
+from accelsvc.rpc.transport import Bus
 
 RECORDED = json.loads((Path(__file__).with_name("recorded") / "report-1.0.0.json").read_text())
 
@@ -60,8 +61,10 @@ def translated(device):
     return listener.heard.inventory.devices[0]
 
 
-def test_its_call_gets_the_reply_that_its_own_conductor_gave(rig, started):
-    started(Bus(rig.conf).conductor_server(rig.intake, lambda: None))
+def test_its_call_gets_the_reply_that_its_own_conductor_gave(rig, request):
+    listener = Bus(rig.conf).conductor_listener(rig.intake, lambda: None)
+    listener.start(on_failure=print)
+    request.addfinalizer(listener.stop)
     target = messaging.Target(exchange=EXCHANGE, topic=wire.CONDUCTOR_TOPIC, version="1.0")
     client = messaging.get_rpc_client(messaging.get_rpc_transport(rig.conf), target, timeout=30)
     assert json.loads(json.dumps(client.call({}, "report", report=RECORDED["report"]))) == RECORDED["reply"]

@@ -21,14 +21,14 @@ def blank(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def deploy(tmp_path_factory):
-    """Makes a deployment on a database. All of them have the same broker, Placement, Keystone and Nova."""
+    """Makes a deployment on a database. All have the same Placement, Keystone and Nova, and by default one broker."""
     folder = tmp_path_factory.mktemp("servers")
     broker, placement = daemons.RabbitMQ(folder / "rabbitmq"), daemons.Placement(folder)
     keystone, nova = standins.Keystone(), standins.Nova()
 
     @contextmanager
-    def deployed(database):
-        made = Deployment(tmp_path_factory.mktemp("accelsvc"), database, broker, placement, keystone, nova)
+    def deployed(database, broker=broker, sections=None):
+        made = Deployment(tmp_path_factory.mktemp("accelsvc"), database, broker, placement, keystone, nova, sections)
         try:
             made.start()
             yield made

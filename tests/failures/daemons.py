@@ -1,6 +1,7 @@
 """Private MariaDB, Galera, RabbitMQ and Placement servers. Every port of theirs is on loopback."""
 
 import getpass
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from tests.support.servers import DatabaseServer, free_port, listens, missing, p
 from tests.support.waiting import until
 
 SMALL = ["--innodb-log-file-size=8M", "--innodb-buffer-pool-size=32M", f"--user={getpass.getuser()}"]
+RABBITMQ4 = Path(os.environ.get("ACCELSVC_TEST_RABBITMQ4", "~/.cache/accelsvc-rabbitmq4")).expanduser()
 GALERA = [Path("/usr/lib/galera/libgalera_smm.so"), Path("/usr/lib64/galera-4/libgalera_smm.so")]
 
 
@@ -62,14 +64,19 @@ class GaleraNode(MariaDB):
 class RabbitMQ(Process):
     """Start `port_mapper` first, or Erlang starts one that outlives the tests."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, server_folder="/usr/lib/rabbitmq/bin", erlang_folder="/usr/bin"):
+        """The `rabbitmq-server` on the PATH would not do: it is a wrapper that turns into the system's own broker."""
         folder.mkdir()
+        self.folder = folder
         port, mapper_port = free_port(), free_port()
         self.url = f"rabbit://guest:guest@127.0.0.1:{port}/"
         (folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = 127.0.0.1:{port}\n")
         (folder / "plugins").write_text("[].\n")
         erlang = {"HOME": folder, "ERL_EPMD_ADDRESS": "127.0.0.1", "ERL_EPMD_PORT": mapper_port}
-        self.port_mapper = Process(folder / "epmd.log", [program("epmd")], lambda: listens(mapper_port), erlang)
+        erlang["PATH"] = os.pathsep.join([str(erlang_folder), *os.get_exec_path()])
+        self.port_mapper = Process(
+            folder / "epmd.log", [program("epmd", erlang_folder)], lambda: listens(mapper_port), erlang
+        )
         settings = {
             "NODENAME": "accelsvc-test@localhost",
             "DIST_PORT": free_port(),
@@ -81,10 +88,30 @@ class RabbitMQ(Process):
             "LOG_BASE": folder,
             "SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1} +sbwt none +S 2",
         }
-        # The one on the PATH is a wrapper that turns into the system's own broker's user.
-        argv = [program("rabbitmq-server", "/usr/lib/rabbitmq/bin")]
+        argv = [program("rabbitmq-server", server_folder)]
         env = erlang | {f"RABBITMQ_{name}": value for name, value in settings.items()}
         super().__init__(folder.with_suffix(".log"), argv, lambda: listens(port), env)
+
+
+class RabbitMQ4(RabbitMQ):
+    """From conda-forge, set to refuse the deprecated features that 4.3 refuses by default."""
+
+    def __init__(self, folder):
+        if not (RABBITMQ4 / "lib/rabbitmq/sbin").is_dir():
+            missing(f"no RabbitMQ 4 in {RABBITMQ4}; see tools/failure-suite")
+        super().__init__(folder, RABBITMQ4 / "lib/rabbitmq/sbin", RABBITMQ4 / "bin")
+        self._settings = (folder / "rabbitmq.conf").read_text() + "deprecated_features.permit.global_qos = false\n"
+        self.permit_transient_queues(False)
+
+    def permit_transient_queues(self, permit):
+        """From its next start."""
+        line = f"deprecated_features.permit.transient_nonexcl_queues = {str(permit).lower()}\n"
+        (self.folder / "rabbitmq.conf").write_text(self._settings + line)
+
+    def erase(self):
+        self.kill()
+        shutil.rmtree(self.folder / "data")
+        self.permit_transient_queues(False)
 
 
 class Placement(Process):

@@ -8,6 +8,8 @@ from tests.support.rig import base_conf, write_conf
 from tests.support.servers import free_port, listens
 from tests.support.waiting import until
 
+BROKER_SECTIONS = ("oslo_messaging_rabbit", "oslo_concurrency")
+
 
 def merged(sections, changes):
     return {name: sections.get(name, {}) | changes.get(name, {}) for name in sections | changes}
@@ -41,7 +43,7 @@ class Api(Service):
 class Deployment:
     """Its timers are the defaults unless a test shortens one, so what heals quickly has not waited for them."""
 
-    def __init__(self, folder, database, broker, placement, keystone, nova):
+    def __init__(self, folder, database, broker, placement, keystone, nova, more_sections=None):
         self.folder, self.database, self.broker, self.placement_server = folder, database, broker, placement
         self.placement, self.nova = client.Placement.of(placement.url), nova
         self.sections = merged(
@@ -53,6 +55,7 @@ class Deployment:
                 "oslo_messaging_notifications": {"driver": "messagingv2"},
             },
         )
+        self.sections = merged(self.sections, more_sections or {})
         self.services = []
         self.api, self.conductor = self.new_api(), self.new_conductor()
 
@@ -71,6 +74,7 @@ class Deployment:
 
     def new_agent(self, host, **options):
         sections = {"DEFAULT": {"host": host, "transport_url": self.sections["DEFAULT"]["transport_url"]}}
+        sections |= {name: self.sections[name] for name in BROKER_SECTIONS if name in self.sections}
         agent = Service("agent", self._stem("agent"), sections | {"agent": options}, lambda: "Rules: " in agent.log)
         return self._keep(agent)
 

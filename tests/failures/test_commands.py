@@ -71,6 +71,14 @@ def test_a_port_that_is_taken(cloud, tmp_path, command, option):
         assert f"{option}: cannot listen" in complaint(command, write_conf(tmp_path / "accelsvc.conf", sections))
 
 
+@pytest.mark.parametrize("command", ["conductor", "agent"])
+def test_the_queue_manager_without_a_folder_for_its_lock(cloud, tmp_path, command):
+    for lock_path, cause in (("", "not set"), (tmp_path / "accelsvc.conf" / "locks", "cannot write")):
+        changes = {"oslo_messaging_rabbit": {"use_queue_manager": True}, "oslo_concurrency": {"lock_path": lock_path}}
+        conf_file = write_conf(tmp_path / "accelsvc.conf", merged(cloud.sections, changes))
+        assert f"[oslo_concurrency] lock_path: {cause}" in complaint(command, conf_file)
+
+
 def test_a_database_that_was_never_synced(cloud, tmp_path):
     sections = merged(cloud.sections, {"database": {"connection": f"sqlite:///{tmp_path}/empty.sqlite"}})
     assert "run accelsvc-manage db sync" in complaint("conductor", write_conf(tmp_path / "accelsvc.conf", sections))

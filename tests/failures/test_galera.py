@@ -1,9 +1,12 @@
 """Two Galera nodes that both take writes, with an API and a conductor on each."""
 
+from contextlib import closing
 from uuid import uuid4
 
 import pytest
 
+from accelsvc.common import config
+from accelsvc.db import engine
 from tests.failures import daemons
 from tests.failures.compute import FAKE, Compute
 from tests.failures.load import Load, race_for_sixteen_places
@@ -30,6 +33,16 @@ def test_64_binds_for_16_places(cluster):
     race_for_sixteen_places(Compute(cloud).up(), apis)
     conflicts = ("wsrep_local_cert_failures", "wsrep_local_bf_aborts")
     assert sum(int(node.status(name)) for node in nodes for name in conflicts), "the nodes never raced"
+
+
+def test_reads_are_causal_and_mysql_wsrep_sync_wait_adds_to_that(cluster):
+    engine.register_opts(conf := config.new())
+    config.load(conf, [], [str(cluster[0].conductor.conf_file)])
+    for option, expected in ((None, 7), (0, 7), (8, 15)):
+        conf.set_override("mysql_wsrep_sync_wait", option, "database")
+        with closing(engine.Database(conf)) as db:
+            for use in (db.run, db.transact):
+                assert use(lambda conn: conn.exec_driver_sql("SELECT @@wsrep_sync_wait").scalar()) == expected
 
 
 def test_boots_and_deletes_on_both_nodes_and_then_one_loses_its_quorum(cluster):

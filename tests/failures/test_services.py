@@ -1,8 +1,10 @@
 """Signals, workers, notifications and metrics of the real processes."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from uuid import uuid4
 
 import oslo_messaging
@@ -10,7 +12,7 @@ import pytest
 from oslo_config import cfg
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.failures.compute import ALVEO, FAKE, RULES, T4
+from tests.failures.compute import ALVEO, FAKE, RULES, T4, Compute
 from tests.support.client import Client
 from tests.support.processes import start_all
 from tests.support.servers import free_port, listens
@@ -63,6 +65,51 @@ def test_sigterm_stops_each_service_while_its_messages_cannot_leave(cloud, host,
             assert list(pool.map(lambda service: service.terminate(), services)) == [0, 0, 0]
     start_all(*services)
     host.heals(shut=[FAKE])
+
+
+@pytest.mark.parametrize("slow", [["placement_server"], ["placement_server", "database", "broker"]], ids="-".join)
+def test_sigterm_stops_the_conductor_in_seconds_however_slow_the_others_are(cloud, host, slow):
+    leased = "SELECT 1 FROM accelsvc.hosts WHERE name = %s AND busy_until > UTC_TIMESTAMP(6)"
+    with ExitStack() as stack:
+        stack.enter_context(cloud.placement_server.frozen())
+        host.act(FAKE, "disable")
+        until(lambda: cloud.database.sql(leased, host.name))  # the conductor now waits for Placement
+        for name in slow[1:]:
+            stack.enter_context(getattr(cloud, name).frozen())
+        cloud.conductor.signal(signal.SIGTERM)
+        assert cloud.conductor.wait(10) == 0
+    cloud.conductor.start()
+    host.heals(shut=[FAKE])
+
+
+def test_the_conductors_retries_are_in_the_metrics(cloud, host):
+    def deadlocks():
+        return float(re.search(r'db_retries_total\{cause="deadlock"\} (.*)', cloud.api.admin.get("/v2/metrics"))[1])
+
+    before = deadlocks()
+    cloud.database.sql("SET GLOBAL innodb_lock_wait_timeout = 1")  # a lock that is waited for in vain counts as one
+    try:
+        cloud.conductor.kill()
+        cloud.conductor.start()
+        with cloud.database.connect() as conn:
+            conn.exec_driver_sql("BEGIN")
+            conn.exec_driver_sql("SELECT id FROM accelsvc.hosts WHERE name = %s FOR UPDATE", (host.name,))
+            host.rules.write_text(RULES.replace("  - {driver: fake}\n", ""))
+            until(lambda: deadlocks() > before)
+    finally:
+        cloud.database.sql("SET GLOBAL innodb_lock_wait_timeout = DEFAULT")
+    host.heals(shut=[FAKE])
+    cloud.conductor.kill()
+
+
+def test_a_file_with_the_options_of_a_newer_release_stops_no_service(cloud):
+    newer = {section: {"from_the_future": 1} for section in ("api", "conductor", "agent")}
+    host = Compute(cloud)
+    host.agent.reconfigure(**newer)
+    start_all(api := cloud.new_api(**newer), conductor := cloud.new_conductor(**newer))
+    host.up()
+    for service in (api, conductor, host.agent):
+        assert "[agent] from_the_future: ignored" in service.log
 
 
 def test_workers_reread_options_are_replaced_and_end_with_their_parent(cloud):

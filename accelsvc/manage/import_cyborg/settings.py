@@ -83,11 +83,9 @@ def _load(files: list[str]) -> cfg.ConfigOpts:
         for name in files:
             if not 0 < Path(name).stat().st_size <= MAX_BYTES:
                 raise ConfigError(f"{name}: empty, or larger than {MAX_BYTES // 2**20} MiB")
-        conf([], default_config_files=files, default_config_dirs=[], use_env=False)
     except OSError as error:
         raise ConfigError(f"{error.filename}: {error.strerror}") from None
-    except cfg.Error as error:
-        raise ConfigError(str(error)) from None
+    config.parse(conf, [], files, default_config_dirs=[], use_env=False)
     config.check_values(conf)
     return conf
 
