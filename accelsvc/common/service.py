@@ -1,4 +1,4 @@
-"""Starting and stopping: every service is plain threads around one of these."""
+"""What every service is made of: an entry point, its signals, and threads that work in rounds."""
 
 import functools
 import gc
@@ -45,25 +45,23 @@ def command(main: Callable[P, int | None]) -> Callable[P, NoReturn]:
 
 
 class Signals:
-    """Make this before starting anything, so that an early signal is not fatal."""
+    """The signals that stop or reload a service. Make this before starting anything, so that none is fatal."""
 
-    def __init__(self, conf: cfg.ConfigOpts, also: Iterable[int] = ()) -> None:
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
         self._conf = conf
         self._failure: Error | None = None
         self._read, self._write = os.pipe()
         os.set_blocking(self._write, False)
         signal.set_wakeup_fd(self._write)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *also):
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
 
-    def wait(self, on_reload: Callable[[], None] = lambda: None, on_other: Callable[[], None] = lambda: None) -> None:
+    def wait(self, on_reload: Callable[[], None] = lambda: None) -> None:
         """Return on SIGTERM or SIGINT. On SIGHUP, reread the mutable options and call `on_reload`."""
         while (number := os.read(self._read, 1)[0]) not in (signal.SIGTERM, signal.SIGINT):
             if number == signal.SIGHUP:
                 config.reload(self._conf)
                 on_reload()
-            else:
-                on_other()
         if self._failure:
             raise self._failure
 
@@ -103,6 +101,7 @@ class Loop:
         self._woken.set()
 
     def stop(self, timeout: float = 10, last_round: bool = False) -> None:
+        """With `last_round`, the work is done once more before the thread ends."""
         self._last_round = last_round
         self._stopping.set()
         self._woken.set()

@@ -36,7 +36,7 @@ def test_servers_of_cyborg_go_on_under_accelsvc(cloud, request):
     cloud.cyborg.serve()
     flavor = servers.flavor(FAKE)
     old, other = servers.boot(flavor), servers.boot(flavor)
-    before = providers(), allocation(old), handles(servers, old)
+    providers_before, allocation_before, handles_before = providers(), allocation(old), handles(servers, old)
 
     for name in cloud.processes.names("cyborg"):
         cloud.processes.kill(name)
@@ -51,7 +51,9 @@ def test_servers_of_cyborg_go_on_under_accelsvc(cloud, request):
     accelsvc.wait_for_host(COMPUTES[0])
     servers.act(old, "reboot", {"type": "HARD"})
     assert len(servers.guest_starts(old)) == 3
-    assert (providers(), allocation(old), handles(servers, old)) == before
+    assert providers() == providers_before
+    assert allocation(old) == allocation_before
+    assert handles(servers, old) == handles_before
 
     new = servers.boot(flavor)
     places = [[int(n, 16) for _, n in sorted(handles(servers, s)[0][-1].items())] for s in (old, other, new)]
@@ -74,5 +76,6 @@ def test_servers_of_cyborg_go_on_under_accelsvc(cloud, request):
         cloud.processes.start(name)
     wsgi.wait(cloud, "cyborg-api", cloud.site.url("accelerator"))
     servers.act(other, "reboot", {"type": "HARD"})
-    assert (providers(), handles(servers, other)) == (before[0], kept)
+    assert providers() == providers_before
+    assert handles(servers, other) == kept
     servers.delete(other)

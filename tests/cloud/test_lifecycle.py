@@ -17,7 +17,8 @@ each_kind = pytest.mark.parametrize("kind", fleet.GROUPS)
 def test_a_server_keeps_its_device_through_reboot_and_rebuild(servers, kind):
     server = servers.boot(servers.flavor(fleet.GROUPS[kind]))
     (arq,) = servers.attached(server)
-    assert (arq["attach_handle_type"], fleet.address(arq)) == (kind, fleet.ADDRESSES[kind])
+    assert arq["attach_handle_type"] == kind
+    assert fleet.address(arq) == fleet.ADDRESSES[kind]
     assert arq["attach_handle_info"].get("asked_type") == {"PCI": None, "MDEV": "nvidia-233"}[kind]
 
     servers.act(server, "reboot", {"type": "HARD"})
@@ -128,4 +129,5 @@ def test_the_stock_openstack_command_makes_a_profile_and_shows_its_arq(cloud, se
     server = servers.boot(flavor)
 
     (listed,) = openstack("accelerator arq list", user="demo")
-    assert (listed["state"], listed["instance_uuid"]) == ("Bound", server)
+    assert listed["state"] == "Bound"
+    assert listed["instance_uuid"] == server

@@ -69,7 +69,8 @@ def test_the_printed_lines_work_in_a_shell_that_had_other_credentials(served):
     _, lines = served
     others = {"OS_CLOUD": "other", "OS_USER_DOMAIN_NAME": "Default", "PATH": os.defpath}
     done = processes.run("sh", "-ec", lines, env=others, check=False)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == ""
     assert done.stdout.count("| demo ") == 5
 
 

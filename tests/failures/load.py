@@ -76,7 +76,8 @@ class Load:
             return reply
 
         if (reply := until(bind)).status != 202:
-            assert (reply.status, "not yet cleaned" in reply.fault) == (409, True), reply.text
+            assert reply.status == 409, reply.text
+            assert "not yet cleaned" in reply.fault, reply.text
             host.cloud.placement.deallocate(instance)
             return None
         place = handle(host.servers[instance][1])[-1]

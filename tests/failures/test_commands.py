@@ -18,7 +18,8 @@ def run(command, *arguments):
 
 def complaint(command, conf_file):
     done = run(command, "--config-file", conf_file, *COMMANDS[command])
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stdout + done.stderr
+    assert done.returncode == 2, done.stdout + done.stderr
+    assert done.stderr.count("\n") == 1, done.stdout + done.stderr
     assert done.stderr.startswith(f"accelsvc-{command}: ")
     assert not re.search("secret|Traceback", done.stdout + done.stderr)  # the log goes to stdout
     return done.stderr
@@ -27,7 +28,8 @@ def complaint(command, conf_file):
 @pytest.mark.parametrize("command", [*COMMANDS, "standalone"])
 def test_help(command):
     done = run(command, "--help")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == ""
     assert done.stdout.startswith(f"usage: accelsvc-{command}")
 
 

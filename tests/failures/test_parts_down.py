@@ -62,7 +62,8 @@ def test_without_the_agent_a_released_place_is_refused_cleanly_and_then_not_prom
         host.delete(instance)
         arqs = cloud.api.nova.create(host.profiles[ALVEO])
         reply = host.bind(ALVEO, str(uuid4()), arqs=arqs)
-        assert (reply.status, "not yet cleaned" in reply.fault) == (409, True)
+        assert reply.status == 409
+        assert "not yet cleaned" in reply.fault
         assert cloud.api.nova.get(f"{ARQS}/{arqs[0]}")["state"] == "Initial"
         until(lambda: host.free(ALVEO) == 0)
     host.heals()
@@ -91,10 +92,8 @@ def test_a_database_restart_is_a_503_and_loses_nothing(cloud, host):
             cloud.api.nova("DELETE", f"{ARQS}?instance={gone}"),
             host.bind(T4, instance, arqs=arqs),
         ):
-            assert (reply.status, reply.fault) == (
-                503,
-                "the database that [database] connection names is not answering",
-            )
+            assert reply.status == 503
+            assert reply.fault == "the database that [database] connection names is not answering"
         host.rules.write_text(host.rules.read_text().replace("  - {driver: fake}\n", ""))
         until(
             lambda: (

@@ -42,7 +42,8 @@ class OpenStack:
 
     def ok(self, line):
         result = self(line)
-        assert (result.status, result.err) == (0, ""), line
+        assert result.status == 0, line
+        assert result.err == "", line
         return result.out
 
     def json(self, line):
@@ -51,7 +52,9 @@ class OpenStack:
     def refusal(self, line):
         """The one line with which the command fails."""
         result = self(line)
-        assert (result.status, result.out, result.err.count("\n")) == (1, "", 1), result
+        assert result.status == 1, result
+        assert result.out == "", result
+        assert result.err.count("\n") == 1, result
         return result.err.strip()
 
 

@@ -25,7 +25,8 @@ def test_a_pool_narrows_to_its_first_server(openstack, site):
     assert pool() == (1, 3, {"GRID T4-2Q": 0, "GRID T4-4Q": 3, "GRID T4-8Q": 0})
     assert "GRID T4-4Q: 3" in openstack.ok("capacity list --sort-column free_by_size")
     status, answer = check(openstack, large)
-    assert (status, answer["state"]) == (3, "unavailable")
+    assert status == 3
+    assert answer["state"] == "unavailable"
     assert "CUSTOM_ACCEL_MEMORY_MB=8192" in answer["reason"]
     site.delete(arq["instance_uuid"])
     until(lambda: check(openstack, large)[0] == 0)

@@ -40,7 +40,9 @@ def test_explain_names_the_servers_and_the_reason(openstack, site):
     (arq,) = site.boot(site.api.profile({"resources:VGPU": "1"}))
     uuid = site.device(T4)["uuid"]
     answer = openstack.json(f"device explain {uuid.upper()}")
-    assert (answer["total"], answer["bound"], answer["free"]) == (8, 1, 7)
+    assert answer["total"] == 8
+    assert answer["bound"] == 1
+    assert answer["free"] == 7
     assert [(holder["instance_uuid"], holder["arq_uuid"]) for holder in answer["holders"]] == [
         (arq["instance_uuid"], arq["uuid"])
     ]
@@ -54,7 +56,8 @@ def test_explain_names_the_servers_and_the_reason(openstack, site):
 
 def test_drain_and_restore_reach_placement(openstack, site):
     openstack.ok(f"device drain --host {site.host} 3b:00.0 MTTY --reason 'fan fault'")
-    assert (site.device(T4)["reason"], site.device("mtty")["reason"]) == ("fan fault", "fan fault")
+    assert site.device(T4)["reason"] == "fan fault"
+    assert site.device("mtty")["reason"] == "fan fault"
     assert [free_in_placement(site, address) for address in (T4, "mtty", "mdpy")] == [0, 0, 4]
     openstack.ok(f"device restore {site.device(T4)['uuid']} {site.device('mtty')['uuid']}")
     assert [free_in_placement(site, address) for address in (T4, "mtty")] == [8, 24]
@@ -66,12 +69,11 @@ def test_restore_says_what_keeps_a_device_out(openstack, site):
     assert free_in_placement(site, "mdpy") == 0
 
     card = openstack(f"device restore --host {site.host} {T4}")
-    assert (card.status, card.err) == (0, f"{T4} on {site.host} stays out of use, as its host is drained: firmware\n")
+    assert card.status == 0
+    assert card.err == f"{T4} on {site.host} stays out of use, as its host is drained: firmware\n"
     host = openstack(f"device restore --host {site.host} --all")
-    assert (host.status, host.err) == (
-        0,
-        f"mtty on {site.host} stays out of use, as it was drained by itself: fan fault\n",
-    )
+    assert host.status == 0
+    assert host.err == f"mtty on {site.host} stays out of use, as it was drained by itself: fan fault\n"
     assert [free_in_placement(site, address) for address in (T4, "mtty", "mdpy")] == [8, 0, 4]
     openstack.ok(f"device restore --host {site.host} mtty")
 

@@ -88,7 +88,9 @@ def test_loading_the_plugin_imports_only_the_standard_library():
 def test_the_installed_command_exits_with_the_answer(openstack, site):
     words = ["accelerator", "device", "profile", "check", site.api.profile({"resources:PGPU": "1"}), "-f", "json"]
     done = run(BIN / "openstack", *words, env=openstack.environment, check=False)
-    assert (done.returncode, json.loads(done.stdout)["state"], done.stderr) == (3, "unavailable", "")
+    assert done.returncode == 3
+    assert json.loads(done.stdout)["state"] == "unavailable"
+    assert done.stderr == ""
 
 
 def test_every_command_says_that_cyborg_is_too_old(worker):
@@ -102,7 +104,8 @@ def test_every_command_says_that_cyborg_is_too_old(worker):
 def test_an_unknown_availability_is_not_a_no(worker):
     with running(Other("2.4", 200, {"state": "unknown", "reason": "Placement did not answer"})) as service:
         result = worker.without_keystone(f"{service.url}/v2")("device profile check p -f value -c state")
-    assert (result.status, result.out) == (1, "unknown\n")
+    assert result.status == 1
+    assert result.out == "unknown\n"
 
 
 def test_an_error_of_many_lines_becomes_one(worker):
