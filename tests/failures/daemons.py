@@ -90,7 +90,7 @@ class RabbitMQ(Process):
         }
         argv = [program("rabbitmq-server", server_folder)]
         env = erlang | {f"RABBITMQ_{name}": value for name, value in settings.items()}
-        super().__init__(folder.with_suffix(".log"), argv, lambda: listens(port), env)
+        super().__init__(folder.with_suffix(".log"), argv, lambda: " completed with " in self.log, env)
 
 
 class RabbitMQ4(RabbitMQ):
@@ -109,8 +109,9 @@ class RabbitMQ4(RabbitMQ):
         (self.folder / "rabbitmq.conf").write_text(self._settings + line)
 
     def erase(self):
+        """Kill it, and have it start next as a new broker."""
         self.kill()
-        shutil.rmtree(self.folder / "data")
+        shutil.rmtree(self.folder / "data", ignore_errors=True)
         self.permit_transient_queues(False)
 
 

@@ -111,7 +111,7 @@ def test_services_whose_login_is_refused_exit_with_the_cause(cloud):
 
 
 def test_a_conductor_that_the_broker_stops_serving_exits(cloud, broker, tmp_path):
-    """As when RabbitMQ is upgraded to 4.3 under services that still have transient queues."""
+    """As when RabbitMQ is replaced by a 4.3 under services that still have transient queues."""
     sections = merged(cloud.sections, {"DEFAULT": {"transport_url": broker.url}})
     impatient = "from accelsvc.rpc import transport; transport.CONDUCTOR_PING_INTERVAL = 2"
     argv = [sys.executable, "-c", f"{impatient}; from accelsvc.cmd import conductor; conductor.main()"]
@@ -121,7 +121,7 @@ def test_a_conductor_that_the_broker_stops_serving_exits(cloud, broker, tmp_path
     with Process(tmp_path / "conductor.log", argv) as conductor:
         conductor.until(lambda: "Listening on the message broker" in conductor.log)
         with broker.down():
-            broker.permit_transient_queues(False)
+            broker.erase()
         assert conductor.wait(180) == 2
         assert "none of them arrives" in conductor.log
 
