@@ -21,6 +21,7 @@ T4 = Card("0000:3b:00.0", "VGPU", 4, "CUSTOM_NVIDIA_1EB8_T4_4Q")
 ALVEO = Card("0000:5e:00.0", "CUSTOM_PCI", 1, "CUSTOM_PCI_10EE_5004")
 FAKE = Card("fake", "FPGA", 16, "CUSTOM_FAKE_DEVICE")
 CARDS = (T4, ALVEO, FAKE)
+KEYS_OF_2_4 = ("managed", "stateful", "numa_node")
 RULES = """\
 version: 1
 devices:
@@ -142,5 +143,6 @@ class Compute:
 
 
 def handle(arq):
-    info = tuple(sorted(arq["attach_handle_info"].items()))
+    """What must not change under a guest. Nova asks for API 2.0, so the keys that 2.4 adds are left out."""
+    info = tuple(sorted(item for item in arq["attach_handle_info"].items() if item[0] not in KEYS_OF_2_4))
     return arq["uuid"], arq["state"], arq["instance_uuid"], arq["device_rp_uuid"], arq["attach_handle_uuid"], info
