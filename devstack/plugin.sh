@@ -5,6 +5,8 @@
 source "$ACCELSVC_DIR/devstack/lib/accelsvc"
 # shellcheck source=devstack/lib/devices
 source "$ACCELSVC_DIR/devstack/lib/devices"
+# shellcheck source=devstack/lib/nova
+source "$ACCELSVC_DIR/devstack/lib/nova"
 
 case "$1 ${2:-}" in
     "stack pre-install")

@@ -88,6 +88,9 @@ def test_the_services_run_from_what_the_plugin_wrote(sandbox, cloud):
     )
     sandbox.run("pre-install", "install", "post-config", "extra", "test-config")
 
+    # The driver is where devstack's Nova would look for it.
+    cloud.processes.run(sandbox.dest / "data/venv/bin/python", "-I", "-c", "import accelsvc_nova")
+
     # The stock command finds the API through the catalog.
     until("the fake device", lambda: "FPGA" in cloud.openstack("accelerator", "device", "list"))
     url = f"{SITE.url('accelerator')}/accelerator"
