@@ -5,7 +5,7 @@ import socket
 import pytest
 import yaml
 
-from tests.devstack.sandbox import read_ini
+from tests.devstack.sandbox import PROJECT, read_ini
 
 CONFIGURE = ("pre-install", "install", "post-config")
 
@@ -24,6 +24,14 @@ def test_one_node_gets_all_three_services_and_tempest(sandbox):
         "cyborg_policy": {"enforce_new_defaults": "True"},
     }
     assert sandbox.log("tempest-plugins")[0].split() == ["cyborg-tempest-plugin==2.8.0"]
+
+
+def test_the_api_has_as_many_threads_as_in_the_uwsgi_sample(sandbox):
+    sandbox.configure()
+    sandbox.run("post-config")
+
+    sample = read_ini(PROJECT / "etc/uwsgi/accelsvc-uwsgi.ini")["uwsgi"]
+    assert read_ini(sandbox.etc / "accelsvc-uwsgi.ini")["uwsgi"]["threads"] == sample["threads"]
 
 
 def test_every_nova_conductor_sends_a_service_token(sandbox):
