@@ -142,6 +142,19 @@ def test_a_split_follows_a_card_that_was_carved_anew(host, rig, writes):
     assert not peer.problems
 
 
+def test_a_released_vf_whose_gpu_instance_is_gone_is_clean(host, rig, writes):
+    host.h200(CARD, {SMALL: 1})
+    peer = rig.start("driver: nvidia, type: H200X-1-18C, unmanaged: true")
+    (vf,) = offered(peer, 1)
+    host.mig_instances = {SMALL: 0}
+    reboot(host, rig)
+    writes.clear()
+    rig.release(UUID, "nvidia", CARD, vf, "PCI", f"nvidia-{SMALL}")
+    rig.start()
+    until(lambda: not peer.pending)
+    assert writes == [(vf, "nvidia-0")]
+
+
 def test_the_record_of_the_first_release_is_read(host, rig, writes, tmp_path):
     vf = host.vfs(CARD)[5]
     entry = '{"id":"nvidia-1152","name":"NVIDIA L40S-8Q","memory_mb":0,"max_instance":0}'

@@ -31,40 +31,13 @@ class Cards:
             raise Misconfigured("pool: under vendor VFIO a VF gets its type before its guest; use type or split")
         functions, record = self._vfs(device.address), self._record.read()
         card = _Reading(functions, record)
-        device = replace(device, occupants=tuple(Occupant(vf, None, its) for vf, its in card.foreign.items()))
         known = {}
         for word in rule.split or [rule.type]:
             if not (kind := self._find_type(device, word, record)):
-                return _hidden(device, card, word)
+                return _hidden(card, device, word)
             known[kind.id] = kind
         counts = _counts(known, rule, len(functions))
-
-        offers, notes, occupants = [], [], {occupant.place: occupant for occupant in device.occupants}
-        places = {address: _place(address) for address in card.foreign}
-        places |= {address: _place(address, BlockedCode.UNPREPARED) for address in card.ours}
-        if rule.split or mig.is_backed(next(iter(counts))):  # each instance is apart from those of other types
-            occupants = {address: replace(occupant, offer=None) for address, occupant in occupants.items()}
-        for kind, count in counts.items():
-            offer = _offer(naming, kind, count, rule)
-            alike = {vf: replace(o, offer=offer.key) for vf, o in occupants.items() if o.type_id == kind.id}
-            occupants |= alike
-            taken = sum(occupant.offer == offer.key for occupant in occupants.values())
-            mine = [address for address, its in card.ours.items() if its.id == kind.id]
-            wanted = max(0, count - taken - len(mine))
-            added = [vf.address for vf in functions if vf.address not in places and vfs.can_create(vf, kind)][:wanted]
-            places |= {vf: _place(vf, card.state(vf), offer.key or None) for vf in (*mine, *added)}
-            if wanted and not (mine or added):
-                offer = replace(offer, blocked=_why_not_creatable(card, kind))
-            elif len(added) < wanted and not any(card.state(vf) is BlockedCode.UNPREPARED for vf in (*mine, *added)):
-                notes.append(f"the total is {count}, but the card takes only {taken + len(mine)} of {kind.label}")
-            offers.append(offer)
-        return replace(
-            device,
-            places=tuple(places.values()),
-            offers=tuple(offers),
-            occupants=tuple(occupants.values()),
-            note="; ".join(notes) or None,
-        )
+        return _allot(card, device, {kind: _offer(naming, kind, count, rule) for kind, count in counts.items()})
 
     def prepare(self, device: Device, held: bool) -> bool:
         """Give each waiting VF its type. Those of an earlier type are freed first, once no guest holds the card."""
@@ -104,7 +77,8 @@ class Cards:
         if vfs.current_type(vf) not in (NO_TYPE, type_id):
             return
         vfs.set_type(sysfs, vf, NO_TYPE)
-        if its := self._record.read().get(address):
+        # If its GPU instance is gone the VF is clean all the same, and waits for `prepare`.
+        if (its := self._record.read().get(address)) and vfs.can_create(vf, its):
             vfs.set_type(sysfs, vf, its.id)
 
     def _find_type(self, device: Device, wanted: str, ours: dict[str, MdevType]) -> MdevType | None:
@@ -146,10 +120,36 @@ class _Reading:
         }
         self.foreign = {vf: its for vf, its in self._current.items() if vf not in self.ours and its != NO_TYPE}
 
+    def able_to_create(self, kind: MdevType) -> list[str]:
+        return [address for address, vf in self._vfs.items() if vfs.can_create(vf, kind)]
+
     def state(self, address: str) -> BlockedCode | None:
         if self._current[address] == NO_TYPE:
             return BlockedCode.UNPREPARED
         return BlockedCode.OPEN if self._vfs[address].is_open else None
+
+
+def _allot(card: _Reading, device: Device, wanted: Mapping[MdevType, Offer]) -> Device:
+    """Give each offer the VFs that are ours with its type, and free ones until it has its capacity."""
+    # Time-sliced vGPUs share the card's memory whatever their types. A MIG-backed one takes only from its own.
+    keys = {kind.id: offer.key for kind, offer in wanted.items()}
+    other_types = None if any(map(mig.is_backed, wanted)) else ""
+    occupants = tuple(Occupant(vf, None, its, keys.get(its, other_types)) for vf, its in card.foreign.items())
+    # Those of ours that no offer claims below have an earlier type, and stay unprepared.
+    places = {vf: _place(vf) for vf in card.foreign} | {vf: _place(vf, BlockedCode.UNPREPARED) for vf in card.ours}
+    offers, notes = [], []
+    for kind, offer in wanted.items():
+        mine = [vf for vf, its in card.ours.items() if its.id == kind.id]
+        existing = len(mine) + sum(occupant.offer == offer.key for occupant in occupants)
+        missing = max(0, offer.capacity - existing)
+        added = [vf for vf in card.able_to_create(kind) if vf not in places][:missing]
+        serving = [_place(vf, card.state(vf), offer.key or None) for vf in (*mine, *added)]
+        places |= {place.key: place for place in serving}
+        offers.append(replace(offer, blocked=_why_not_creatable(card, kind)) if missing and not serving else offer)
+        if missing and serving and all(place.blocked_code is not BlockedCode.UNPREPARED for place in serving):
+            notes.append(f"the total is {offer.capacity}, but the card takes only {existing} of {kind.label}")
+    note = "; ".join(notes) or None
+    return replace(device, places=tuple(places.values()), offers=tuple(offers), occupants=occupants, note=note)
 
 
 def _counts(types: Mapping[str, MdevType], rule: Rule, vf_count: int) -> dict[MdevType, int]:
@@ -187,10 +187,11 @@ def _type_of(device: Device, place: Place) -> MdevType | None:
     return VgpuType(offer.sizes[0].type_id, offer.sizes[0].name) if offer else None
 
 
-def _hidden(device: Device, card: _Reading, wanted: str) -> Device:
+def _hidden(card: _Reading, device: Device, wanted: str) -> Device:
     """A card's vGPUs hide all types of other sizes. Ours have to go before a new name can be looked up."""
     if card.foreign:
-        return cards.withheld(device, _in_the_way(card.foreign, wanted))
+        occupants = tuple(Occupant(vf, None, type_id) for vf, type_id in card.foreign.items())
+        return cards.withheld(replace(device, occupants=occupants), _in_the_way(card.foreign, wanted))
     places = tuple(_place(address, BlockedCode.UNPREPARED) for address in card.ours)
     return cards.not_ready(replace(device, places=places), f"it must be empty before it can change to {wanted}")
 
