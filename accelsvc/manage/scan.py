@@ -15,9 +15,10 @@ from accelsvc.agent import devicefile
 from accelsvc.agent.files import HealthFile
 from accelsvc.agent.scanning import Scan, Scanner
 from accelsvc.drivers import registry
-from accelsvc.drivers.base import UNPREPARED, Driver, Host
+from accelsvc.drivers.base import Driver, Host
+from accelsvc.model import free_capacity
 from accelsvc.model.errors import ConfigError
-from accelsvc.model.inventory import Device, Health, Offer, Size
+from accelsvc.model.inventory import BlockedCode, Device, Offer, Size
 from accelsvc.model.rules import Rule
 
 Row = dict[str, Any]
@@ -79,33 +80,19 @@ def _offer(device: Device, offer: Offer, driver: Driver) -> Row:
         "pool": msgspec.to_builtins(offer.pool),
         "total": offer.total,
         "in_use": sum(occupant.offer == offer.key for occupant in device.occupants),
-        "room": room(device, offer),
+        "room": room(device)[offer.key],
         "traits": [*offer.traits, *offer.extra_traits],
         "blocked": offer.blocked,
     }
 
 
-def room(device: Device, offer: Offer) -> int:
-    """What the hardware could still take. Bindings whose guest has not started are not seen here."""
-    if device.health is not Health.OK or offer.blocked:
-        return 0
-    occupants = [occupant for occupant in device.occupants if occupant.offer == offer.key]
-    most = min(offer.total, offer.capacity - len(occupants))
-    if offer.pool:
-        memory = offer.pool.memory_mb - sum(occupant.memory_mb for occupant in occupants)
-        cores = offer.pool.millicores - sum(occupant.millicores for occupant in occupants)
-        fixed = {occupant.memory_mb for occupant in occupants if offer.pool.one_size}
-        fitting = (
-            min(memory // size.memory_mb, cores // size.millicores if size.millicores else most)
-            for size in offer.sizes
-            if fixed <= {size.memory_mb}
-        )
-        most = min(most, max(fitting, default=0))
-    taken = {occupant.place for occupant in device.occupants}
-    usable = [place for place in device.places if place.serves(offer.key) and place.blocked in (None, UNPREPARED)]
-    if not any(place.shared for place in usable):
-        most = min(most, sum(place.key not in taken for place in usable))
-    return max(most, 0)
+def room(device: Device) -> dict[str, int]:
+    """What each offer could still take once its places are prepared, by its key. Bindings are not seen here."""
+    places = tuple(
+        replace(place, blocked=None, blocked_code=None) if place.blocked_code is BlockedCode.UNPREPARED else place
+        for place in device.places
+    )
+    return {offer.key: capacity.free for offer, capacity in free_capacity.of_report(replace(device, places=places))}
 
 
 def _unselected(scanner: Scanner, scan: Scan) -> list[Row]:

@@ -2,8 +2,10 @@
 
 import pytest
 
+from accelsvc.agent.service import Agent
 from accelsvc.drivers.nvidia import vfs
 from tests.host import agents, trees
+from tests.support.waiting import until
 
 CARD = "0000:26:00.0"
 TRAITS = {1428: "CUSTOM_NVIDIA_2335_H200X_1_18C", 1431: "CUSTOM_NVIDIA_2335_H200X_3_71C"}
@@ -22,7 +24,7 @@ def test_a_guest_never_gets_a_vf_of_the_other_type(make_rig, tree, tmp_path, ord
     agent = agents.Rig(tmp_path)
     try:
         peer = agent.start("driver: nvidia, split: {H200X-1-18C: 4, H200X-3-71C: 1}, unmanaged: true")
-        agents.until(lambda: not any(place.blocked for place in peer.devices[CARD].places))
+        until(lambda: not any(place.blocked for place in peer.devices[CARD].places))
     finally:
         agent.stop()
     rig = make_rig()
@@ -35,3 +37,26 @@ def test_a_guest_never_gets_a_vf_of_the_other_type(make_rig, tree, tmp_path, ord
     assert given == tree.vgpu_types(CARD)
     for n in (0, 1):
         assert host.try_boot({"resources:VGPU": "1"}, index=n, allocate=False)[1].status == 409
+
+
+def test_types_are_set_and_offered_once_the_host_has_our_nova_driver(make_rig, tree, tmp_path):
+    rig, files = make_rig(), agents.Rig(tmp_path)
+    root = rig.placement.make_root("gpu-01")
+    files.set(resource_provider_name="gpu-01", report_interval=0.2)
+    files.write("driver: nvidia, split: {H200X-1-18C: 4, H200X-3-71C: 1}")
+
+    def shown():
+        rig.verify()
+        return rig.admin.get("/v2/devices")["devices"]
+
+    agent = Agent(files.conf, rig)
+    agent.start()
+    try:
+        until(lambda: any("rebind" in (device["reason"] or "") for device in shown()))
+        assert tree.vgpu_types(CARD) == {}
+        rig.placement.ok("PUT", "/traits/CUSTOM_ACCELSVC_DRIVER")
+        rig.placement.put(root, "traits", ["OWNER_NOVA", "CUSTOM_ACCELSVC_DRIVER"])
+        until(lambda: shown()[0]["places"]["free"] == 5)
+    finally:
+        agent.stop()
+    assert sorted(tree.vgpu_types(CARD).values()) == [1428, 1428, 1428, 1428, 1431]

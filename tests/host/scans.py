@@ -31,7 +31,7 @@ def device(tree, *rules, **options):
 def figures(device, key=""):
     """Total, existing mdevs that count against it, and room."""
     offer = device.offer(key)
-    return offer.total, sum(occupant.offer == key for occupant in device.occupants), room(device, offer)
+    return offer.total, sum(occupant.offer == key for occupant in device.occupants), room(device)[key]
 
 
 def free_places(device):
