@@ -1,11 +1,11 @@
 """The virtual environment that every cloud's OpenStack services run from."""
 
 import fcntl
-import subprocess
 import sys
 from pathlib import Path
 
 from tests.cloud.site import HOME
+from tests.support.processes import run
 
 ROOT = HOME / "venv"
 BIN = ROOT / "bin"
@@ -20,8 +20,8 @@ def install():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if installed.exists() and installed.read_text() == REQUIREMENTS.read_text():
             return
-        subprocess.run([sys.executable, "-m", "venv", ROOT], check=True)
-        subprocess.run([BIN / "pip", "install", "--quiet", "uv"], check=True)
+        run(sys.executable, "-m", "venv", ROOT)
+        run(BIN / "pip", "install", "--quiet", "uv")
         _add("--requirement", REQUIREMENTS)
         installed.write_text(REQUIREMENTS.read_text())
 
@@ -34,4 +34,4 @@ def uwsgi():
 
 
 def _add(*requirements):
-    subprocess.run([BIN / "uv", "pip", "install", "--quiet", "--python", BIN / "python", *requirements], check=True)
+    run(BIN / "uv", "pip", "install", "--quiet", "--python", BIN / "python", *requirements)

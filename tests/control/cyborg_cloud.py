@@ -108,7 +108,7 @@ class Cyborg:
             if resource_class.startswith("CUSTOM_"):
                 self.placement.ok("PUT", f"/resource_classes/{resource_class}")
             stock = {"total": len(infos), "max_unit": len(infos)}
-            self.placement.put(made.rp_uuid, "inventories", {resource_class: stock})
+            self.placement.set_part(made.rp_uuid, "inventories", {resource_class: stock})
             self.set_traits(made, *traits)
         return made
 
@@ -116,7 +116,7 @@ class Cyborg:
         for trait in traits:
             if trait.startswith("CUSTOM_"):
                 self.placement.ok("PUT", f"/traits/{trait}")
-        self.placement.put(deployable.rp_uuid, "traits", list(traits))
+        self.placement.set_part(deployable.rp_uuid, "traits", list(traits))
 
     def fake(self, host):
         device = self.device(host, "0000:0c:00.0", "0xABCD", None, "FPGA")

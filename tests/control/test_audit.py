@@ -2,9 +2,6 @@
 
 import json
 import socket
-import subprocess
-import sys
-from pathlib import Path
 from uuid import uuid4
 
 import pytest
@@ -13,7 +10,7 @@ from accelsvc.clients.placement import Placement
 from accelsvc.db import tables
 from accelsvc.manage import audit as command
 from tests.control.cyborg_cloud import run
-from tests.support import client, hardware, servers
+from tests.support import client, hardware, processes, servers
 
 VGPU, PCI = {"resources:VGPU": "1"}, {"resources:CUSTOM_PCI": "1"}
 
@@ -67,8 +64,8 @@ def test_drift_is_named_and_mended_only_when_asked(rig, audit, boot, placement_c
     host = rig.host(hardware.t4(), hardware.card())
     boot(host, VGPU)
     assert audit(status=0) == {"hosts": 1, "findings": [], "unchecked": [], "fixed": []}
-    rig.placement.put(host.provider(), "inventories", {"VGPU": {"total": 9, "max_unit": 8}})
-    rig.placement.put(host.provider(), "traits", ["HW_GPU_API_VULKAN"])
+    rig.placement.set_part(host.provider(), "inventories", {"VGPU": {"total": 9, "max_unit": 8}})
+    rig.placement.set_part(host.provider(), "traits", ["HW_GPU_API_VULKAN"])
     rig.placement.ok("DELETE", f"/resource_providers/{host.provider(1)}")
     before = stored(rig)
     placement_calls.clear()
@@ -162,7 +159,7 @@ def test_providers_and_roots_that_the_database_does_not_expect(rig, audit):
     rig.admin.profile(VGPU)
     rig.host(root=False, root_names=(host.name,))
     for name in ("accel_0000:01:00.0", "cyborgs"):
-        rig.placement.put(
+        rig.placement.set_part(
             rig.placement.make_provider(f"{host.name}_{name}", host.root, {"FPGA": 1}), "traits", ["OWNER_CYBORG"]
         )
     rig.placement.ok(
@@ -202,9 +199,9 @@ def test_the_command_needs_no_broker(make_rig):
             DEFAULT={"transport_url": f"rabbit://{dead}/"}, oslo_messaging_notifications={"driver": "messagingv2"}
         )
         host = rig.host(hardware.card())
-        rig.placement.put(host.provider(), "inventories", {})
+        rig.placement.set_part(host.provider(), "inventories", {})
         rig.admin.profile({"resources:CUSTOM_NOWHERE": "1"})
-        manage = [Path(sys.executable).with_name("accelsvc-manage"), "audit", "--config-file", rig.conf_file]
-        done = subprocess.run([*manage, "--fix", "--settle", "0"], capture_output=True, text=True, timeout=60)
+        manage = [processes.BIN / "accelsvc-manage", "audit", "--config-file", rig.conf_file]
+        done = processes.run(*manage, "--fix", "--settle", "0", check=False, timeout=60)
     assert (done.returncode, host.free()) == (1, {"CUSTOM_PCI": 1}), done.stderr
     assert f"Fixed on {host.name}" in done.stdout and "unmatched-profile" in done.stdout

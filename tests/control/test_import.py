@@ -2,8 +2,6 @@
 
 import json
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +14,7 @@ from accelsvc.model.errors import Error, Unavailable
 from accelsvc.model.inventory import FileState
 from tests.control.cyborg_cloud import CARD_TRAITS, T4_2Q, Cyborg, run
 from tests.host import scans, trees
-from tests.support import hardware, servers
+from tests.support import hardware, processes, servers
 from tests.support.client import ARQS
 from tests.support.rig import Host
 
@@ -388,8 +386,8 @@ def test_a_wrong_connection_is_one_line_without_the_password(make_rig, capsys, t
 def test_the_command_takes_the_connection_from_a_file_and_shows_progress(move, tmp_path):
     move.cyborg.boot(move.cyborg.fake(move.name))
     (file := tmp_path / "cyborg.conf").write_text(f"[database]\nconnection = {move.cyborg.save()}\n")
-    command = [Path(sys.executable).with_name("accelsvc-manage"), "--config-file", move.rig.conf_file, "import-cyborg"]
+    command = [processes.BIN / "accelsvc-manage", "--config-file", move.rig.conf_file, "import-cyborg"]
     files = ["--connection-from", file, "--cyborg-conf", file, "--output", tmp_path / "devices.yaml"]
-    done = subprocess.run([*command, *files], capture_output=True, text=True, check=True)
+    done = processes.run(*command, *files)
     assert "Stored 1 of 1 hosts" in done.stderr and "1 bound ARQs" in done.stdout
     assert "driver: fake" in (tmp_path / "devices.yaml").read_text()

@@ -24,7 +24,7 @@ def rig(make_rig):
 
 def host_with(rig, root_traits, *devices):
     host = rig.host()
-    rig.placement.put(host.root, "traits", root_traits)
+    rig.placement.set_part(host.root, "traits", root_traits)
     host.report(*devices)
     return host
 
@@ -46,12 +46,12 @@ def test_a_device_is_offered_only_while_its_nova_can_attach_it(rig, device, grou
     assert "accelsvc.LibvirtDriver" in host.try_boot(group, allocate=False)[1].fault
     assert not host.beat().nova_attaches_unmanaged
 
-    rig.placement.put(host.root, "traits", [*stock_nova, DRIVER])
+    rig.placement.set_part(host.root, "traits", [*stock_nova, DRIVER])
     rig.pass_time(11), rig.settle()
     assert host.beat().nova_attaches_unmanaged
     instance = host.boot(group)
 
-    rig.placement.put(host.root, "traits", stock_nova)
+    rig.placement.set_part(host.root, "traits", stock_nova)
     rig.verify()
     assert cause in host.devices()[0]["reason"]
     assert not any(host.free(0).values())

@@ -131,7 +131,7 @@ def test_availability_names_the_obstacle_and_no_host(make_rig):
     ):
         state, reason = check(*groups)
         assert (state, cause in reason) == ("unavailable", True), reason
-    rig.placement.put(host.root, "traits", ["COMPUTE_ACCELERATORS", "COMPUTE_STATUS_DISABLED"])
+    rig.placement.set_part(host.root, "traits", ["COMPUTE_ACCELERATORS", "COMPUTE_STATUS_DISABLED"])
     assert "disabled" in check(ours)[1]
 
 

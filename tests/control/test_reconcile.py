@@ -183,7 +183,7 @@ def test_traits_ours_are_corrected_and_an_operators_stay(rig):
     host.boot(VGPU)
     for trait in ("CUSTOM_MINE", FOUR):
         rig.placement.ok("PUT", f"/traits/{trait}")
-    rig.placement.put(host.provider(), "traits", ["CUSTOM_MINE", "CUSTOM_LAB", FOUR])
+    rig.placement.set_part(host.provider(), "traits", ["CUSTOM_MINE", "CUSTOM_LAB", FOUR])
     host.report(hardware.t4())
     assert host.traits() == {"OWNER_CYBORG", TWO, "CUSTOM_MINE"}
 

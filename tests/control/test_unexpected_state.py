@@ -200,7 +200,7 @@ def test_any_other_difference_that_a_generation_hides_is_found_in_time(make_rig,
     restore = back_up_placement()
     host.report(replace(card, offers=(replace(card.offers[0], extra_traits=("CUSTOM_LAB",)),)))
     restore()
-    rig.placement.put(host.provider(), "traits", [*host.traits(), "HW_CPU_X86_AVX"])
+    rig.placement.set_part(host.provider(), "traits", [*host.traits(), "HW_CPU_X86_AVX"])
     if prompt == "rescan":
         rig.admin.ok("POST", f"/v2/hosts/{host.name}/rescan")
     else:

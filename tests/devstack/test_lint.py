@@ -1,11 +1,11 @@
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.devstack.sandbox import BIN, PROJECT
+from tests.support.processes import run
 
 TOOLS = Path(sys.executable).parent
 PLUGIN = PROJECT / "devstack"
@@ -13,7 +13,7 @@ SCRIPTS = [PLUGIN / "plugin.sh", PLUGIN / "settings", *PLUGIN.glob("lib/*"), *BI
 
 
 def findings(*command):
-    done = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True)
+    done = run(*command, cwd=PROJECT, check=False)
     return done.returncode, done.stdout + done.stderr
 
 

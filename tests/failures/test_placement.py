@@ -24,13 +24,13 @@ def test_what_is_deleted_or_changed_comes_back_and_an_operators_trait_stays(clou
     host.boot(T4)
     t4, alveo, fake = (host.providers[card] for card in CARDS)
     placement.ok("PUT", "/traits/CUSTOM_RACK_7")
-    placement.put(t4, "traits", ["CUSTOM_RACK_7"])
+    placement.set_part(t4, "traits", ["CUSTOM_RACK_7"])
     placement.ok("DELETE", f"/resource_providers/{alveo}")
     placement.ok("DELETE", f"/resource_providers/{fake}/inventories")
     host.heals()
 
-    placement.put(t4, "inventories", {"VGPU": {"total": 99, "allocation_ratio": 4.0}})
-    placement.put(fake, "traits", ["OWNER_CYBORG", T4.trait])
+    placement.set_part(t4, "inventories", {"VGPU": {"total": 99, "allocation_ratio": 4.0}})
+    placement.set_part(fake, "traits", ["OWNER_CYBORG", T4.trait])
     placement.ok("PUT", f"/resource_providers/{alveo}", {"name": "renamed", "parent_provider_uuid": None})
     host.heals()
     assert placement.part(t4, "inventories")["VGPU"]["allocation_ratio"] == 1

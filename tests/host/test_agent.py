@@ -1,17 +1,14 @@
 """The report interval stays at a minute unless a test sets it, so only a wake-up makes these pass."""
 
-import signal
 import socket
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 
 from accelsvc import sample
 from accelsvc.model.inventory import FileState, Health
 from tests.host.agents import Rig
+from tests.support.processes import BIN, Process, run
 from tests.support.waiting import until
 
 CARD = "0000:3b:00.0"
@@ -182,15 +179,10 @@ def test_the_command_refuses_a_twin_and_stops_while_the_broker_is_down(tmp_path)
             f"[DEFAULT]\ntransport_url = rabbit://guest:guest@127.0.0.1:{dead.getsockname()[1]}/\n"
             f"log_file = {tmp_path}/log\n[agent]\nsysfs_root = {tmp_path}\ndevice_config = {tmp_path}/none\n"
         )
-        command = [Path(sys.executable).with_name("accelsvc-agent"), "--config-file", conf]
-        with subprocess.Popen(command) as first:
-            try:
-                until(lambda: (tmp_path / "log").exists() and "Rules:" in (tmp_path / "log").read_text(), 60)
-                twin = subprocess.run(command, capture_output=True, text=True, timeout=60)
-                assert twin.returncode == 2
-                assert twin.stderr.count("\n") == 1
-                assert "already runs on this machine" in twin.stderr
-                first.send_signal(signal.SIGTERM)
-                assert first.wait(30) == 0
-            finally:
-                first.kill()
+        command = [BIN / "accelsvc-agent", "--config-file", conf]
+        with Process(tmp_path / "output", command, lambda: "Rules:" in (tmp_path / "log").read_text()) as first:
+            twin = run(*command, check=False, timeout=60)
+            assert twin.returncode == 2
+            assert twin.stderr.count("\n") == 1
+            assert "already runs on this machine" in twin.stderr
+            assert first.terminate() == 0

@@ -1,10 +1,7 @@
 """The package in doc/writing-a-driver.rst, installed beside accelsvc."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 import textwrap
 import tomllib
 from dataclasses import replace
@@ -21,9 +18,9 @@ from accelsvc.drivers.schema import Key, Number
 from accelsvc.model.errors import ConfigError
 from accelsvc.model.inventory import Device, Health, Offer, Place, Pool, Size
 from tests.host.scans import device, devices, is_withheld, scan, text
+from tests.support.processes import BIN, run
 
 PAGE = Path(__file__).parents[2] / "doc/writing-a-driver.rst"
-MANAGE = Path(sys.executable).with_name("accelsvc-manage")
 
 
 def test_the_documented_package_serves_as_a_driver(tmp_path, host):
@@ -37,8 +34,8 @@ def test_the_documented_package_serves_as_a_driver(tmp_path, host):
     (metadata / "entry_points.txt").write_text(f"[{group}]\nshelf = {points['shelf']}\n")
 
     arguments = ["--sysfs-root", host.root, "--device-config", "devices.yaml", "-f", "json"]
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
-    output = subprocess.check_output([MANAGE, "scan", "--host", "a", *arguments], env=environment, cwd=tmp_path)
+    environment = {"PYTHONPATH": tmp_path, "XDG_CACHE_HOME": tmp_path}
+    output = run(BIN / "accelsvc-manage", "scan", "--host", "a", *arguments, env=environment, cwd=tmp_path).stdout
     (device,) = json.loads(output)["devices"]
     assert device["driver"] == "shelf"
     assert device["address"] == "shelf-a"

@@ -159,15 +159,15 @@ class Placement(Client):
     def make_root(self, name):
         """As nova-compute would."""
         uuid = self.make_provider(name, None, {"VCPU": 10000})
-        self.put(uuid, "traits", ["COMPUTE_ACCELERATORS", "OWNER_NOVA"])
+        self.set_part(uuid, "traits", ["COMPUTE_ACCELERATORS", "OWNER_NOVA"])
         return uuid
 
     def make_provider(self, name, parent, totals):
         uuid = self.ok("POST", "/resource_providers", {"name": name, "parent_provider_uuid": parent})["uuid"]
-        self.put(uuid, "inventories", {resource: {"total": total} for resource, total in totals.items()})
+        self.set_part(uuid, "inventories", {resource: {"total": total} for resource, total in totals.items()})
         return uuid
 
-    def put(self, uuid, part, value):
+    def set_part(self, uuid, part, value):
         generation = self.get(f"/resource_providers/{uuid}")["generation"]
         self.ok("PUT", f"/resource_providers/{uuid}/{part}", {"resource_provider_generation": generation, part: value})
 
