@@ -55,7 +55,7 @@ def test_types_are_set_and_offered_once_the_host_has_our_nova_driver(make_rig, t
         until(lambda: any("rebind" in (device["reason"] or "") for device in shown()))
         assert tree.vgpu_types(CARD) == {}
         rig.placement.ok("PUT", "/traits/CUSTOM_ACCELSVC_DRIVER")
-        rig.placement.put(root, "traits", ["OWNER_NOVA", "CUSTOM_ACCELSVC_DRIVER"])
+        rig.placement.set_part(root, "traits", ["OWNER_NOVA", "CUSTOM_ACCELSVC_DRIVER"])
         until(lambda: shown()[0]["places"]["free"] == 5)
     finally:
         agent.stop()
