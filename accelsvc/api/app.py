@@ -7,7 +7,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import pecan
 from oslo_config import cfg
-from oslo_context.context import generate_request_id
+from oslo_context.context import RequestContext
 from oslo_middleware import http_proxy_to_wsgi
 
 from accelsvc.api import authentication, controllers, decoding, hooks, responses
@@ -82,7 +82,7 @@ class Api:
                 is_public = environ.get("PATH_INFO", "").removesuffix("/") in _PUBLIC_PATHS
                 return (self.routes if is_public else authenticated)(environ, start_response)
             except Exception as error:  # from outside pecan, where its hooks do not see it
-                request_id = generate_request_id()
+                request_id = RequestContext().request_id  # else the log names this thread's previous caller
                 response = responses.failure(environ, error, request_id)
                 response.headers[hooks.REQUEST_ID] = request_id
                 body: Iterable[bytes] = response(environ, start_response)

@@ -57,7 +57,7 @@ def test_a_delete_is_answered_while_200_connections_stall_100_binds_wait_and_48_
             checks = [pool.submit(api.admin.get, availability) for _ in range(48)]
             before = tries()
             binds = [pool.submit(api.nova.bind, one, host.providers[ALVEO], str(uuid4()), host.name) for one in arqs]
-            until(lambda: tries() >= before + 100)
+            until(lambda: tries() >= before + 150)  # the first try of each, and a second of retries
 
             assert api.nova("DELETE", f"{ARQS}?instance={leaving}").status == 204
             assert not any(request.done() for request in (*binds, *checks))
