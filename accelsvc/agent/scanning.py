@@ -1,6 +1,7 @@
 """One look at a host: the drivers' devices, with the rules and the health marks applied."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,15 +13,13 @@ from accelsvc.agent.selection import Choice
 from accelsvc.drivers import registry
 from accelsvc.drivers.base import UNPREPARED, Candidate, Driver, Host, Misconfigured
 from accelsvc.drivers.kernel.sysfs import Sysfs
-from accelsvc.drivers.shared import cards
+from accelsvc.drivers.shared import serials
 from accelsvc.drivers.shared.cards import withheld
 from accelsvc.model import names, pci
 from accelsvc.model.inventory import MAX_DEVICES, BlockedCode, Device, Health, Identity
 from accelsvc.model.rules import Rule
 
 LOG = logging.getLogger(__name__)
-# Bridges, system peripherals and performance counters: a server has hundreds, and none is a plug-in card.
-_CHIPSET_CLASSES = ("06", "08", "1101")
 
 
 @dataclass(slots=True)
@@ -65,12 +64,7 @@ class Scanner:
             del scan.devices[MAX_DEVICES:]
         scan.problems += _stray_marks(marks, scan.devices)
         with suppress(OSError):  # a driver that needs sysfs has reported it
-            scan.unselected = [
-                Identity(card.address, card.vendor_id, card.product_id)
-                for card in cards.candidates(self._host.sysfs)
-                if not (card.error or card.card or card.address in scan.rules)
-                and not card.pci_class.startswith(_CHIPSET_CLASSES)
-            ]
+            self._add_pci_facts(scan)
         return scan
 
     def discover(self, drivers: Iterable[str], scan: Scan) -> dict[str, list[Candidate]]:
@@ -90,6 +84,25 @@ class Scanner:
                     scan.failed_addresses.append(bad.device_address)
                     scan.problems.append(f"{bad.device_address} cannot be read: {bad.error}")
         return found
+
+    def _add_pci_facts(self, scan: Scan) -> None:
+        """What tells one piece of hardware from another, whichever driver described it."""
+        others = {function.address: function for function in self._host.sysfs.functions()}
+        groups = defaultdict(list)
+        for function in others.values():
+            if function.group and not function.is_bridge:
+                groups[function.group].append(function.address)
+        mates = {one: tuple(a for a in group if a != one) for group in groups.values() for one in group if group[1:]}
+        reported = {d.address: others.pop(d.address) for d in scan.devices if d.address in others}
+        scan.unselected = [Identity(function.address, *function.model) for function in others.values()]
+        numbers = serials.of_cards(self._host, list(reported.values()), others.values())
+        for index, device in enumerate(scan.devices):
+            if card := reported.get(device.address):
+                places = device.places
+                if any(offer.handle_type == "PCI" for offer in device.offers):
+                    places = tuple(replace(p, iommu_mates=mates[p.key]) if p.key in mates else p for p in places)
+                known = tuple(dict.fromkeys((*numbers[device.address], *device.serials)))
+                scan.devices[index] = replace(device, places=places, serials=known, location=card.location)
 
     def _add(self, choice: Choice, marks: Mapping[str, str], scan: Scan) -> None:
         """Add one device to `scan`, less what the excludes and the health file withhold."""

@@ -28,7 +28,7 @@ _MAX_PROBLEMS = 50
 class Agent:
     def __init__(self, conf: cfg.ConfigOpts, conductor: wire.Conductor) -> None:
         self._conf = conf
-        self._host = Host(conf.host, Path(conf.agent.sysfs_root), Path(conf.agent.state_dir))
+        self._host = Host(conf.host, Path(conf.agent.sysfs_root), Path(conf.agent.state_dir), self.wake)
         self._scanner = Scanner(self._host)
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._reporter = Reporter(conf.host, boot_id, conductor)

@@ -1,11 +1,13 @@
 """The driver interface. A driver is a subclass of `Driver` in the entry point group `accelsvc.drivers`."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
+from accelsvc.drivers.kernel.readings import Readings
 from accelsvc.drivers.kernel.sysfs import Sysfs
 from accelsvc.drivers.schema import Key
 from accelsvc.model.inventory import Cleanup, Device, Size
@@ -28,10 +30,18 @@ class NotClean(Exception):
 class Host:
     """What a driver is told of the machine. It need not use any of it."""
 
-    def __init__(self, name: str, sysfs_root: Path, state_dir: Path) -> None:
+    def __init__(self, name: str, sysfs_root: Path, state_dir: Path, wake: Callable[[], None] | None = None) -> None:
+        """Only the agent gives `wake`, which asks for a new scan."""
         self.name = name
         self.state_dir = state_dir  # outlasts a reboot; may not exist yet
         self.sysfs = Sysfs(sysfs_root)  # replaced before each scan, as it remembers what it has read
+        self.is_agent = wake is not None  # otherwise a command is only looking, and must leave no trace
+        self.readings = Readings(wake or (lambda: None))
+
+    @property
+    def can_be_root(self) -> bool:
+        """Whether a scan may use privsep. A command that an ordinary user runs never does."""
+        return self.sysfs.is_live and (self.is_agent or os.geteuid() == 0)
 
 
 @dataclass(frozen=True, slots=True)

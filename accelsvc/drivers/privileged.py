@@ -16,7 +16,8 @@ from oslo_config import cfg
 from oslo_privsep import capabilities, daemon, priv_context
 
 from accelsvc.drivers.base import NotClean
-from accelsvc.drivers.kernel.sysfs import UUID
+from accelsvc.drivers.kernel import serial_numbers
+from accelsvc.drivers.kernel.sysfs import UUID, live_function
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,6 +40,8 @@ context = priv_context.PrivContext(
 )
 # oslo.privsep reads only the global configuration, in which `$` would start a substitution.
 cfg.CONF.set_default("helper_command", _helper_command().replace("$", "$$"), group="accelsvc_privsep")
+# Erasing a drive, or reading a card that hangs, keeps a thread for long. Threads start only as they are needed.
+cfg.CONF.set_default("thread_pool_size", 256, group="accelsvc_privsep")
 
 
 def run(entrypoint: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
@@ -80,3 +83,9 @@ def is_group_open(group: str) -> bool:
     except OSError as error:
         return error.errno == errno.EBUSY
     return False
+
+
+@context.entrypoint
+def serial_number(kind: str, address: str) -> str:
+    _, function = live_function(address)
+    return {"pcie": serial_numbers.pcie, "vpd": serial_numbers.vpd}[kind](function)

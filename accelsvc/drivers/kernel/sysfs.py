@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from accelsvc.model import pci
 
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+LIVE = Path("/sys")
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
@@ -59,6 +61,21 @@ class Function:
     def attribute(self, name: str) -> str:
         return optional(f"{self.path}/{name}")
 
+    @property
+    def model(self) -> tuple[str, str]:
+        return self.vendor_id, self.product_id
+
+    @cached_property
+    def instance(self) -> str:
+        """Changes whenever the kernel finds the function anew, as other hardware may then have its address."""
+        return f"{read('/proc/sys/kernel/random/boot_id')}/{self.address}/{os.stat(self.path).st_ino}"
+
+    @property
+    def location(self) -> str:
+        """Its root port, then the device and function at each step down. Empty on a root bus."""
+        chain = [name for name in os.path.realpath(self.path).split("/") if pci.is_address(name)]
+        return "/".join([chain[0], *(name[-4:] for name in chain[1:])]) if len(chain) > 1 else ""
+
     @cached_property
     def driver(self) -> str:
         return link_name(f"{self.path}/driver")
@@ -80,7 +97,8 @@ class Function:
 
     @property
     def is_bridge(self) -> bool:
-        return self.pci_class.startswith("06")
+        """Class 0680, "other bridge", is an endpoint such as an NVSwitch, which a guest can have."""
+        return self.pci_class.startswith("06") and not self.pci_class.startswith("0680")
 
     @property
     def is_accelerator(self) -> bool:
@@ -94,6 +112,22 @@ class Function:
     @property
     def is_storage(self) -> bool:
         return self.pci_class.startswith("01")
+
+    @property
+    def is_nvme(self) -> bool:
+        return self.pci_class == "010802"
+
+    @property
+    def nvme_controller(self) -> str:
+        """The directory of its controller, which exists only while it is on the nvme driver."""
+        return next((f"{self.path}/nvme/{name}" for name in listing(f"{self.path}/nvme")), "")
+
+    @property
+    def nvme_serial(self) -> str:
+        try:
+            return read(f"{controller}/serial") if (controller := self.nvme_controller) else ""
+        except OSError:  # it is leaving the driver
+            return ""
 
     @property
     def is_on_vfio(self) -> bool:
@@ -186,7 +220,7 @@ class Sysfs:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.is_live = root.resolve() == Path("/sys")
+        self.is_live = root.resolve() == LIVE
         self._pci, self._mdev = f"{root}/bus/pci/devices", f"{root}/class/mdev_bus"
         self._functions: dict[str, Function] = {}
 
@@ -206,6 +240,14 @@ class Sysfs:
             self._functions[address] = Function(f"{self._pci}/{address}", address)
         return self._functions[address]
 
+    def functions(self) -> list[Function]:
+        """All that can be read."""
+        found = []
+        for address in self.addresses():
+            with suppress(OSError, ValueError):
+                found.append(self.function(address))
+        return found
+
     def group_mates(self, function: Function) -> list[Function]:
         """The other functions of its IOMMU group, bridges aside."""
         members = listing(f"{function.path}/iommu_group/devices")
@@ -217,3 +259,11 @@ class Sysfs:
 
     def parent(self, name: str) -> Parent:
         return Parent(f"{self._pci if pci.is_address(name) else self._mdev}/{name}", name)
+
+
+def live_function(address: str) -> tuple[Sysfs, Function]:
+    """A fresh look at a function of this machine, for code that runs as root and trusts no argument."""
+    if not pci.is_address(address):
+        raise ValueError(f"refusing the address {address!r}")
+    sysfs = Sysfs(LIVE)
+    return sysfs, sysfs.function(address)

@@ -71,7 +71,9 @@ class PciDriver(Driver):
     def _card_and_vfs_to_come(self, candidate: Candidate) -> Iterator[Candidate]:
         sysfs = self.host.sysfs
         card = sysfs.function(candidate.address)
-        yield replace(candidate, only_by_name=card.is_bridge or bool(passthrough.main_function(sysfs, card)))
+        yield replace(
+            candidate, only_by_name=card.pci_class.startswith("06") or bool(passthrough.main_function(sysfs, card))
+        )
         if card.possible_vfs and not card.vfs:
             # A stand-in for the VFs that are not enabled, so that a rule for them finds the card not ready.
             product_id = card.attribute("sriov_vf_device").zfill(4)
