@@ -44,7 +44,7 @@ class Scanner:
 
     def scan(self, rules: Sequence[Rule], marks: Mapping[str, str]) -> Scan:
         """Describe every device that a rule selects. `marks` has the health file's reasons, by address."""
-        scan = Scan()
+        scan = Scan(problems=selection.near_misses(rules, self._host.name))
         rules = [rule for rule in rules if rule.serves(self._host.name)]
         # An exclude that names no driver applies to what any of them finds.
         everyone = [] if all(rule.driver for rule in rules) else registry.most_specific_first()
@@ -122,7 +122,7 @@ class Scanner:
             device = replace(device, health=Health.UNHEALTHY, reason=marks[choice.address.lower()])
         reasons |= {p.key: f"unhealthy: {marks[p.key.lower()]}" for p in device.places if p.key.lower() in marks}
         reasons.pop(choice.address, None)
-        scan.devices.append(_block_places(device, reasons))
+        scan.devices.append(replace(_block_places(device, reasons), health_mark=_health_mark(device, marks)))
         scan.rules[choice.address] = choice.excluded.get(choice.address) or choice.rule or Rule()
         for number, address in {rule.number: address for address, rule in choice.contested.items()}.items():
             scan.problems.append(
@@ -158,6 +158,11 @@ class Scanner:
 def _failure(what: str, error: Exception) -> str:
     LOG.debug(what, exc_info=error)
     return f"{what}: {' '.join(str(error).split())[:300] or type(error).__name__}"
+
+
+def _health_mark(device: Device, marks: Mapping[str, str]) -> str | None:
+    on_places = [f"{p.key}: {marks[p.key.lower()]}" for p in device.places if p.key.lower() in marks]
+    return marks.get(device.address.lower()) or "; ".join(on_places)[:500] or None
 
 
 def _stray_marks(marks: Mapping[str, str], devices: list[Device]) -> list[str]:

@@ -42,6 +42,15 @@ def is_named(match: Match, candidate: Candidate) -> bool:
     )
 
 
+def near_misses(rules: Sequence[Rule], host: str) -> list[str]:
+    """A problem for each rule that is passed over only because it spells the host with more or less of its domain."""
+    return [
+        f"rule {rule.number} is not applied: this host is {host}, and `hosts` gives more or less of its domain"
+        for rule in rules
+        if rule.may_mean(host) and not rule.serves(host)
+    ]
+
+
 def choose(rules: Sequence[Rule], found: Mapping[str, Sequence[Candidate]], failed: Collection[str]) -> list[Choice]:
     """Give each device to the first rule that matches it or a part of it. `found` has each driver's candidates.
 

@@ -18,7 +18,7 @@ from accelsvc.agent.tasks import Assignments, Runner, Task
 from accelsvc.common.service import Loop
 from accelsvc.drivers.base import Host
 from accelsvc.model.errors import Unavailable
-from accelsvc.model.inventory import Cleanup, HostReport
+from accelsvc.model.inventory import Cleanup, Device, HostReport
 from accelsvc.rpc import wire
 
 LOG = logging.getLogger(__name__)
@@ -65,14 +65,16 @@ class Agent:
 
     def reload(self) -> None:
         with self._reading:
-            self._rules = self._rules.reread(self._conf.agent.device_config)
+            self._rules_watch.reset()
+            self._health_watch.reset()
+            self._rules = self._rules.reread(self._conf.agent.device_config, self._host.state_dir)
             self._health = self._health.reread(self._conf.agent.health_file)
         self.wake()
 
     def _follow_files(self) -> None:
         with self._reading:
             if self._rules_watch.changed():
-                self._rules = self._rules.reread(self._conf.agent.device_config)
+                self._rules = self._rules.reread(self._conf.agent.device_config, self._host.state_dir)
                 self.wake()
             if self._health_watch.changed():
                 self._health = self._health.reread(self._conf.agent.health_file)
@@ -114,7 +116,8 @@ class Agent:
             if reply.refusal:
                 LOG.error("The conductor refuses this agent: %s", reply.refusal)
             return False
-        self._assignments.update({cleanup.uuid: self._cleaning(cleanup) for cleanup in reply.cleanups}, results)
+        unseen = {c.uuid for c in reply.cleanups if inventory.is_silent_on(Device(c.driver, c.address))}
+        self._assignments.update({c.uuid: self._cleaning(c) for c in reply.cleanups}, results, unseen)
         self._preparer.advance(reply)
         return True
 
@@ -145,6 +148,7 @@ class Agent:
             root_names=(named,) if named else tuple(dict.fromkeys((self._fqdn, self._conf.host))),
             unselected=tuple(scan.unselected),
             agent_version=accelsvc.__version__,
+            has_health_file=health.is_complete,
         )
 
     def _log_changes(self, inventory: HostReport) -> None:

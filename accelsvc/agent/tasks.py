@@ -7,7 +7,7 @@ Nothing is stored: the conductor lists all pending tasks in every reply, also af
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -116,21 +116,26 @@ class Assignments:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._jobs: dict[str, Job] = {}  # replaced, never changed, so any thread may read it
-        self._told: set[TaskResult] = set()  # failures that the conductor has heard of
+        self._told: set[TaskResult] = set()  # results that the conductor has heard of, of tasks still pending
 
-    def update(self, pending: dict[str, Task], reported: Iterable[TaskResult] = ()) -> None:
-        """Work on just these. One whose success was `reported` and that is still pending is done again."""
+    def update(
+        self, pending: dict[str, Task], reported: Iterable[TaskResult] = (), unseen: Collection[str] = ()
+    ) -> None:
+        """Work on just these. One whose success was `reported` and that is still pending is done again.
+
+        That waits while it is in `unseen`: the reports say nothing of its device, so they cannot bear it out.
+        """
         self._told = {result for result in (*self._told, *reported) if result.uuid in pending}
         again = {result.uuid for result in self._told if result.error is None}
-        self._told = {result for result in self._told if result.uuid not in again}
+        self._told = {result for result in self._told if result.uuid not in again or result.uuid in unseen}
         for uuid in self._jobs.keys() - pending.keys():
             self._jobs[uuid].cancelled.set()
         jobs = {}
         for uuid, task in pending.items():
-            if uuid in again:
-                jobs[uuid] = self._runner.start(task, _RETRY.longest)
-            else:
+            if uuid not in again:
                 jobs[uuid] = self._jobs.get(uuid) or self._runner.start(task)
+            elif uuid not in unseen:
+                jobs[uuid] = self._runner.start(task, _RETRY.longest)
         self._jobs = jobs
 
     def results(self) -> list[TaskResult]:

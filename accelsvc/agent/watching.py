@@ -19,6 +19,10 @@ class FileWatch:
 
     def __init__(self, path: Callable[[], str]) -> None:
         self._path = path
+        self.reset()
+
+    def reset(self) -> None:
+        """The file is about to be read, so changes count from now."""
         self._told = self._last = self._signature()
 
     def changed(self) -> bool:

@@ -52,7 +52,14 @@ class Rule:
     settings: Mapping[str, object] = field(default_factory=dict)  # the values of the keys that its driver adds
 
     def serves(self, host: str) -> bool:
-        return fits(host.lower(), self.hosts)
+        """An exclude applies wherever it may be meant. A rule that offers devices needs the host's own spelling."""
+        return self.may_mean(host) if self.exclude else fits(host.lower(), self.hosts)
+
+    def may_mean(self, host: str) -> bool:
+        """Whether `hosts` fits once the domain, or the part of it that only one side gives, is left out."""
+        labels = host.lower().split(".")
+        alike = (all(map(fnmatchcase, labels, glob.split("."))) for glob in self.hosts)
+        return fits(host.lower(), self.hosts) or any(alike)
 
     @property
     def wants_types(self) -> bool:
