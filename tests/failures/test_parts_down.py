@@ -124,10 +124,10 @@ def test_a_database_that_goes_silent_does_not_hold_a_thread_for_ever(cloud, monk
     monkeypatch.setattr(engine, "SILENCE_SECONDS", 1)
     engine.register_opts(conf := config.new())
     db = engine.Database(config.load(conf, [], [str(cloud.conductor.conf_file)]))
-    db.run(schema.ping)
+    db.run(schema.revision)
     with ThreadPoolExecutor(1) as pool, cloud.database.frozen(), pytest.raises(Unavailable):
-        pool.submit(db.run, schema.ping).result(30)
-    db.run(schema.ping)
+        pool.submit(db.run, schema.revision).result(30)
+    db.run(schema.revision)
     db.close()
 
 

@@ -19,15 +19,19 @@ class DatabaseServer:
     """A MariaDB or PostgreSQL server, reached as its administrator."""
 
     def __init__(self, admin_url):
-        self.admin_url = sa.make_url(admin_url)
+        self.admin_url, self._engines = sa.make_url(admin_url), {}
 
     def url_of(self, database, **account):
         return self.admin_url.set(database=database, **account).render_as_string(hide_password=False)
 
     def connect(self, database=None):
         """Each statement commits by itself, unless one says BEGIN."""
-        url = self.admin_url.set(database=database)
-        return sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool).connect()
+        if database not in self._engines:  # a new engine asks questions that a Galera node without a quorum refuses
+            url, options = self.admin_url.set(database=database), {"skip_autocommit_rollback": True}
+            self._engines[database] = sa.create_engine(
+                url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool, **options
+            )
+        return self._engines[database].connect()
 
     def sql(self, statement, *values, database=None):
         """Its rows, if it has any. `values` take the place of each %s."""
