@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +12,8 @@ LOG = logging.getLogger(__name__)
 FILE_POLL = 0.25
 # Seconds. A burst of events is passed on once: when it has been quiet this long, or has lasted that long.
 _QUIET, _LONGEST_BURST = 0.1, 0.5
-_SUBSYSTEMS = ("pci", "mdev", "module")
+_SUBSYSTEMS = ("pci", "mdev", "module", "block", "nvme")
+_LINK_AND_ADDRESS_EVENTS = 0x1 | 0x10 | 0x100  # RTMGRP_LINK, RTMGRP_IPV4_IFADDR and RTMGRP_IPV6_IFADDR
 
 
 class FileWatch:
@@ -48,10 +50,35 @@ def follow_kernel(on_change: Callable[[], None], stopping: threading.Event) -> N
 
         monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
         monitor.start()
+        routing = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+        routing.bind((0, _LINK_AND_ADDRESS_EVENTS))
     except (ImportError, OSError) as error:
         LOG.warning("No hot-plug events, so changes show only at each report_interval: %s", error)
         return
     threading.Thread(target=_follow, args=(monitor, on_change, stopping), name="udev", daemon=True).start()
+    threading.Thread(target=_follow_network, args=(routing, on_change, stopping), name="network", daemon=True).start()
+
+
+def _follow_network(routing: socket.socket, on_change: Callable[[], None], stopping: threading.Event) -> None:
+    """The host taking a NIC into use sends no uevent."""
+    with routing:
+        routing.setblocking(False)
+        while not stopping.wait(_LONGEST_BURST):
+            if _drain(routing):
+                on_change()
+
+
+def _drain(routing: socket.socket) -> bool:
+    """Whether anything had arrived."""
+    arrived = False
+    while True:
+        try:
+            routing.recv(1)
+        except BlockingIOError:
+            return arrived
+        except OSError:
+            return True  # events were lost
+        arrived = True
 
 
 def _follow(monitor: Any, on_change: Callable[[], None], stopping: threading.Event) -> None:

@@ -75,6 +75,10 @@ def mdevctl(action: str, uuid: str) -> str:
 
 @context.entrypoint
 def is_group_open(group: str) -> bool:
+    return is_group_busy(group)
+
+
+def is_group_busy(group: str) -> bool:
     """Whether a guest has this IOMMU group open, which makes a second open fail. False without /dev/vfio."""
     if not (group.isascii() and group.isdigit()):
         return False

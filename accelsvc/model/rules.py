@@ -45,7 +45,7 @@ class Rule:
     resource_class: str = ""
     traits: tuple[str, ...] = ()
     physical_network: str = ""
-    one_time_use: bool = False
+    one_time_use: bool | None = None  # unless the rule says, only storage that cannot be erased
     managed: bool = True  # libvirt may rebind a function to vfio-pci, and back
     unmanaged: bool = False  # the operator says that Nova can attach a function without rebinding it
     options: Mapping[str, str] = field(default_factory=dict)  # free text, for drivers of other packages

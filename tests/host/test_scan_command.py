@@ -6,7 +6,10 @@ from accelsvc.model.errors import ConfigError
 from tests.host import trees
 from tests.host.scans import text
 
-SNAPSHOTS = sorted(path.name.removesuffix(".json.gz") for path in trees.SNAPSHOTS.glob("*.gz"))
+WITH_NOTHING_TO_OFFER = {"nvme-host-disk-same-id", "qat-c62x-vfio-denylist"}
+SNAPSHOTS = sorted(
+    {path.name.removesuffix(".json.gz") for path in trees.SNAPSHOTS.glob("*.gz")} - WITH_NOTHING_TO_OFFER
+)
 
 
 @pytest.mark.parametrize("name", SNAPSHOTS)

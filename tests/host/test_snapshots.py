@@ -213,7 +213,8 @@ def test_a_parent_off_pci_gets_no_invented_address(recorded):
 def test_vfs_with_the_ids_of_their_pf_are_offered_in_its_stead(recorded):
     rule = "driver: pci, match: {vendor_id: 1b36, product_id: 0010}"
     assert free_places(device(recorded("kernel-vfs"), rule)) == [f"0000:01:00.{n}" for n in (1, 2, 3)]
-    assert free_places(device(recorded("kernel-idle"), rule)) == ["0000:01:00.0"]
+    assert is_withheld(device(recorded("kernel-idle"), rule), "could mean them", health=Health.NOT_READY)
+    assert free_places(device(recorded("kernel-idle"), "driver: pci, match: {address: 01:00.0}")) == ["0000:01:00.0"]
 
 
 def test_one_iommu_group_goes_to_one_guest(recorded):

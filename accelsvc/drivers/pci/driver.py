@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from accelsvc.drivers.base import Candidate, Driver, Misconfigured
+from accelsvc.drivers.base import Candidate, Driver, Host, Misconfigured
 from accelsvc.drivers.kernel.sysfs import Function, Sysfs
 from accelsvc.drivers.nvidia import vfs as nvidia_vfs
+from accelsvc.drivers.nvidia import vgpu_types
+from accelsvc.drivers.pci.storage import Storage
 from accelsvc.drivers.shared import cards, passthrough
 from accelsvc.model import names
 from accelsvc.model.inventory import Cleanup, Device
@@ -25,6 +27,10 @@ _VENDORS = {
 class PciDriver(Driver):
     keys = frozenset({"physical_network", "managed", "unmanaged"})
     specificity = 0
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._storage = Storage(host)
 
     @classmethod
     def check(cls, rule: Rule) -> None:
@@ -53,10 +59,14 @@ class PciDriver(Driver):
         functions = [sysfs.function(vf) for vf in card.vfs if vf in chosen]
         if not functions and address not in chosen:
             return cards.not_ready(cards.identify(card), "its VFs are not enabled")
+        if not card.vfs and _could_mean_vfs(sysfs, rule, card):
+            reason = "its VFs are not enabled, and the rule could mean them; for the whole card, give its exact address"
+            return cards.not_ready(cards.identify(card), reason)
         functions = functions or [card]
-        return passthrough.describe(
+        device = passthrough.describe(
             sysfs, card, functions, rule, "CUSTOM_PCI", _traits(functions[0]), nvidia_vfs.is_vgpu
         )
+        return self._storage.describe(device, rule)
 
     def suggest_match(self, address: str) -> dict[str, str]:
         """A card is never offered beside its VFs, whose product id may differ from its own."""
@@ -65,12 +75,21 @@ class PciDriver(Driver):
         offered = sysfs.function(card.vfs[0]) if card.vfs else card
         return {"vendor_id": offered.vendor_id, "product_id": offered.product_id}
 
+    def prepare(self, device: Device, held: bool) -> bool:
+        if not held:
+            self._storage.prepare(device.address)
+        return not held
+
     def clean(self, cleanup: Cleanup) -> None:
         passthrough.clean(Sysfs(self.host.sysfs.root), cleanup.place)
+        self._storage.clean(cleanup)
 
     def _card_and_vfs_to_come(self, candidate: Candidate) -> Iterator[Candidate]:
         sysfs = self.host.sysfs
         card = sysfs.function(candidate.address)
+        if _is_management_function(sysfs, card):
+            yield replace(candidate, only_by_name=True, accelerator=False)
+            return
         yield replace(
             candidate, only_by_name=card.pci_class.startswith("06") or bool(passthrough.main_function(sysfs, card))
         )
@@ -80,6 +99,26 @@ class PciDriver(Driver):
             yield replace(
                 candidate, address="", card=card.address, parent=card.address, product_id=product_id, group=""
             )
+
+
+def _could_mean_vfs(sysfs: Sysfs, rule: Rule, card: Function) -> bool:
+    """Whether a rule that matches a card would match its VFs too, if they were enabled."""
+    if not card.possible_vfs or (card.vendor_id == vgpu_types.VENDOR_ID and card.is_accelerator):
+        return False  # an NVIDIA GPU's VFs serve only vGPUs
+    if rule.match.product_id and card.attribute("sriov_vf_device").zfill(4) not in rule.match.product_id:
+        return False
+    on_its_bus = [name for name in rule.match.address if name.startswith(card.address[:-4])]
+    return card.address not in on_its_bus or not all(map(sysfs.has, on_its_bus))
+
+
+def _is_management_function(sysfs: Sysfs, function: Function) -> bool:
+    """The function of an FPGA board that can rewrite its flash. An Alveo's user function has the next product id."""
+    if function.driver in ("xclmgmt", "ami"):
+        return True
+    if function.vendor_id != "10ee" or function.driver == "xocl" or not function.address.endswith(".0"):
+        return False
+    user = f"{function.address[:-1]}1"
+    return sysfs.has(user) and sysfs.function(user).model == ("10ee", f"{int(function.product_id, 16) + 1:04x}")
 
 
 def _traits(function: Function) -> tuple[str, ...]:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from accelsvc.drivers.base import OPEN, Misconfigured, NotClean
-from accelsvc.drivers.kernel.sysfs import Function, Sysfs, listing
-from accelsvc.drivers.shared import cards
+from accelsvc.drivers.kernel.sysfs import Function, Sysfs
+from accelsvc.drivers.shared import cards, vfio
+from accelsvc.drivers.shared.host_use import HostUse
 from accelsvc.model import pci
 from accelsvc.model.inventory import BlockedCode, Device, Occupant, Offer, Place
 from accelsvc.model.rules import Rule
@@ -30,7 +31,8 @@ def describe(
     `is_vgpu` tells a VF that its vendor's driver keeps for vGPUs, although it has no mdev types.
     """
     network = {"physical_network": rule.physical_network} if rule.physical_network else {}
-    obstacles = [_obstacle(sysfs, function, rule, is_vgpu) for function in functions]
+    host_use = HostUse(sysfs)
+    obstacles = [_obstacle(sysfs, function, rule, is_vgpu, host_use) for function in functions]
     places = tuple(
         _place(sysfs, function, network, obstacle) for function, obstacle in zip(functions, obstacles, strict=True)
     )
@@ -76,7 +78,9 @@ def _place(sysfs: Sysfs, function: Function, network: dict[str, str], obstacle: 
     return place
 
 
-def _obstacle(sysfs: Sysfs, function: Function, rule: Rule, is_vgpu: Callable[[Function], bool]) -> str | None:
+def _obstacle(
+    sysfs: Sysfs, function: Function, rule: Rule, is_vgpu: Callable[[Function], bool], host_use: HostUse
+) -> str | None:
     """Why no guest can be given this function, even when none has it."""
     if function.is_bridge:
         return "it is a bridge"
@@ -87,8 +91,8 @@ def _obstacle(sysfs: Sysfs, function: Function, rule: Rule, is_vgpu: Callable[[F
             return "it is there for vGPUs or mdevs; use its vendor's driver or the mdev driver, with a type"
     elif function.vfs:
         return "its VFs are enabled, and a PF is never offered beside them"
-    elif live := _live_interfaces(function):
-        return f"the host uses its network interface {live[0]}"
+    if use := host_use.of(function):
+        return use
     if function.is_boot_display and function.address not in rule.match.address:
         return "it is the host's boot display; to offer it, select it by its exact address"
     if not function.group:
@@ -101,13 +105,8 @@ def _obstacle(sysfs: Sysfs, function: Function, rule: Rule, is_vgpu: Callable[[F
             f"it is on {function.driver or 'no driver'}, and with managed: false libvirt will not rebind it; "
             "bind it to vfio-pci or a VFIO variant driver"
         )
-    return None
+    return vfio.refusal(sysfs, function)
 
 
 def _is_on_host_driver(function: Function) -> bool:
     return function.driver not in ("", "pci-stub") and not function.is_on_vfio
-
-
-def _live_interfaces(function: Function) -> list[str]:
-    names = listing(f"{function.path}/net")
-    return [name for name in names if function.attribute(f"net/{name}/operstate") == "up"]

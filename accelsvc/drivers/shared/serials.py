@@ -9,6 +9,7 @@ from accelsvc.drivers.base import Host
 from accelsvc.drivers.kernel import serial_numbers
 from accelsvc.drivers.kernel.readings import Pending, Unread
 from accelsvc.drivers.kernel.sysfs import Function
+from accelsvc.drivers.shared import drive_records
 
 # Seconds that a scan waits for a first read. The longer wait lets privsep start before the first report.
 _PATIENCE = {"pcie": 3.0, "vpd": 0.2}
@@ -24,7 +25,7 @@ def of_cards(host: Host, cards: list[Function], others: Iterable[Function]) -> d
     idle = [card for card in cards if not card.is_open]
     found = [*_registers(host, "pcie", cards + twins), *_registers(host, "vpd", idle)]
     for card in cards + twins:
-        if card.is_nvme and _is_real(number := card.nvme_serial):
+        if card.is_nvme and _is_real(number := drive_records.serial(host, card)):
             found.append((card.address, f"nvme:{number}"))
     owners = Counter(serial for _, serial in found)
     return {

@@ -1,0 +1,183 @@
+"""Functions with disks behind them: offering them only when they are blank, and erasing NVMe drives."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import msgspec
+
+from accelsvc.drivers.base import OPEN, UNPREPARED, Host, NotClean
+from accelsvc.drivers.kernel import children
+from accelsvc.drivers.kernel.readings import Pending, Unread
+from accelsvc.drivers.kernel.sysfs import Function, Sysfs
+from accelsvc.drivers.shared import cards, drive_records
+from accelsvc.drivers.shared.drive_records import Record
+from accelsvc.drivers.shared.host_use import HostUse
+from accelsvc.model import names
+from accelsvc.model.inventory import Cleanup, Device, Health, Place
+from accelsvc.model.rules import Rule
+
+_PATIENCE = 0.5  # seconds that a scan waits for a look at a disk
+_CHECKING, _ERASING = "the agent is checking that its disks are blank", "it is being erased"
+_PASSING = (_CHECKING, _ERASING, UNPREPARED, OPEN)  # these block a place, and leave its device healthy
+_FIRST_PAUSE, _LONGEST_PAUSE = 1, 600  # seconds between erases that fail, each of which wears the drive
+
+
+@dataclass(frozen=True, slots=True)
+class _Failure:
+    reason: str
+    pause: float
+    at: float
+
+
+class Storage:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._lock = threading.Lock()
+        self._at_work: dict[str, str] = {}  # what its place says meanwhile, by address
+        self._failures: dict[str, _Failure] = {}  # by the binding's UUID
+
+    def describe(self, device: Device, rule: Rule) -> Device:
+        """Add what only root can see to a device that is passed through."""
+        sysfs = self._host.sysfs
+        card = sysfs.function(device.address)
+        is_drive = _is_erasable(sysfs, card) and device.places[0].key == device.address
+        if device.health is Health.OK:
+            obstacle = self._drive_obstacle if is_drive else self._disk_obstacle
+            places = tuple(_blocked(p, p.blocked or obstacle(sysfs.function(p.key))) for p in device.places)
+            device = replace(device, places=places)
+            if all(place.blocked and place.blocked not in _PASSING for place in places):
+                device = cards.withheld(device, places[0].blocked)
+        if not is_drive:
+            return replace(device, one_time_use=device.stateful and rule.one_time_use is not False)
+        record = drive_records.load(self._host, card)
+        traits = tuple(filter(names.is_trait, record.traits)) if record else ()
+        return replace(device, offers=tuple(replace(o, traits=(*o.traits, *traits)) for o in device.offers))
+
+    def prepare(self, address: str) -> None:
+        """Inspect a drive that is not on the nvme driver."""
+        with self._turn(address, UNPREPARED):
+            drive_records.save(self._host, self._look().function(address), _inspect(address, borrow=True))
+
+    def clean(self, cleanup: Cleanup) -> None:
+        """For a place that no guest has open."""
+        sysfs = self._look()
+        if not sysfs.has(cleanup.place):
+            if cleanup.stateful:
+                raise NotClean("it is absent, and may still hold its guest's data")
+            return
+        drive = sysfs.function(cleanup.place)
+        if not _is_erasable(sysfs, drive):
+            if sysfs.is_live and cleanup.place == cleanup.address and _nvme_serials(cleanup):
+                raise NotClean("other hardware has the address of the drive that its guest had")
+            return
+        if not cleanup.stateful or cleanup.place != cleanup.address:
+            raise NotClean("an NVMe drive has its address, and its guest is not known to have had that drive")
+        if refusal := HostUse(sysfs).of(drive) or self._other_port(sysfs, drive):
+            raise NotClean(refusal)
+        self._erase(drive, cleanup)
+
+    def _erase(self, drive: Function, cleanup: Cleanup) -> None:
+        from accelsvc.drivers.pci import privileged  # slow to import, and most hosts never need it
+        from accelsvc.drivers.privileged import run
+
+        last = self._failures.get(cleanup.uuid)
+        if last and time.monotonic() < last.at + last.pause:
+            raise NotClean(last.reason)
+        try:
+            with self._turn(drive.address, _ERASING):
+                found = run(privileged.erase_drive, drive.address, _nvme_serials(cleanup))
+                drive_records.save(self._host, drive, msgspec.convert(found, Record))
+        except (OSError, NotClean) as error:
+            reason = str(error) if isinstance(error, NotClean) else f"its erase failed: {error}"
+            pause = min(2 * last.pause, _LONGEST_PAUSE) if last else _FIRST_PAUSE
+            self._failures[cleanup.uuid] = _Failure(reason, pause, time.monotonic())
+            raise NotClean(reason) from None
+        self._failures.pop(cleanup.uuid, None)
+
+    def _drive_obstacle(self, drive: Function) -> str | None:
+        with self._lock:
+            if busy := self._at_work.get(drive.address):
+                return busy
+            record = drive_records.load(self._host, drive)
+            if drive.driver == "nvme" and self._host.can_be_root:
+                inspect = partial(_inspect, drive.address, borrow=False)
+                try:
+                    record = self._host.readings.ask(("drive", drive.address), inspect, 0).result(_PATIENCE)
+                except Unread as error:
+                    return _CHECKING if isinstance(error, Pending) else f"it cannot be checked or erased: {error}"
+                if record.instance != drive.instance:
+                    return _CHECKING
+                drive_records.save(self._host, drive, record)
+        if not record or record.instance != drive.instance:
+            return UNPREPARED
+        return record.obstacle or self._other_port(self._host.sysfs, drive)
+
+    def _disk_obstacle(self, function: Function) -> str | None:
+        sysfs = self._host.sysfs
+        if not function.driver or function.is_on_vfio or not children.of(sysfs, function).block:
+            return None
+        if not sysfs.is_live and os.path.ismount(sysfs.root):
+            return "its disks can be checked only with sysfs_root = /sys"
+        if not self._host.can_be_root:
+            return None
+        check = partial(_check_disks, function.address)
+        try:
+            return self._host.readings.ask(("disks", function.instance), check, 0).result(_PATIENCE)
+        except Unread as error:
+            return _CHECKING if isinstance(error, Pending) else f"its disks cannot be checked: {error}"
+
+    def _other_port(self, sysfs: Sysfs, drive: Function) -> str | None:
+        """The ports of one drive share its serial number, and an erase through either takes the data of both."""
+        if serial := drive_records.serial(self._host, drive):
+            for other in sysfs.functions():
+                is_peer = other.is_nvme and not other.physfn and other.address != drive.address
+                if is_peer and drive_records.serial(self._host, other) == serial:
+                    return f"{other.address} has the same serial number, so an erase could take its data too"
+        return None
+
+    @contextmanager
+    def _turn(self, address: str, reason: str) -> Iterator[None]:
+        with self._lock:
+            if address in self._at_work:
+                raise NotClean(self._at_work[address])
+            self._at_work[address] = reason
+            self._host.readings.forget(("drive", address))
+        try:
+            yield
+        finally:
+            del self._at_work[address]
+
+    def _look(self) -> Sysfs:
+        return Sysfs(self._host.sysfs.root)
+
+
+def _is_erasable(sysfs: Sysfs, function: Function) -> bool:
+    """An erase through a VF would take the data of the drive's other guests."""
+    return sysfs.is_live and function.is_nvme and not function.physfn
+
+
+def _nvme_serials(cleanup: Cleanup) -> list[str]:
+    return [serial.removeprefix("nvme:") for serial in cleanup.serials if serial.startswith("nvme:")]
+
+
+def _blocked(place: Place, reason: str | None) -> Place:
+    return place if reason == place.blocked else replace(place, blocked=reason)
+
+
+def _inspect(address: str, borrow: bool) -> Record:
+    from accelsvc.drivers.pci import privileged
+    from accelsvc.drivers.privileged import run
+
+    return msgspec.convert(run(privileged.inspect_drive, address, borrow), Record)
+
+
+def _check_disks(address: str) -> str | None:
+    from accelsvc.drivers.pci import privileged
+    from accelsvc.drivers.privileged import run
+
+    return run(privileged.disk_obstacle, address)
