@@ -1,18 +1,21 @@
 """The agent's side of the report protocol. It knows nothing of hardware, so it can also simulate a host."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
+from accelsvc.agent.memory import HostMemory
 from accelsvc.common.backoff import Backoff
 from accelsvc.model.errors import Unavailable
 from accelsvc.model.inventory import HostReport
 from accelsvc.rpc import wire
 
 RETRY = Backoff(first=0.5, longest=15, jitter=0.5)  # after a report that failed
-_TRIES = 4
+_TRIES = 5
 
 
 class Reporter:
-    def __init__(self, host: str, boot_id: str, conductor: wire.Conductor) -> None:
+    def __init__(self, host: str, boot_id: str, conductor: wire.Conductor, memory: HostMemory | None = None) -> None:
+        self._memory = memory
         self._host, self._boot_id, self._conductor = host, boot_id, conductor
         self._generation = 0
         self._accepted_digest: str | None = None
@@ -26,14 +29,31 @@ class Reporter:
         """
         digest, results = wire.digest(inventory), tuple(results)
         whole = whole or self._accepted_digest not in (None, digest)
+        with_ledger = False
         for _ in range(_TRIES):
             sent = inventory if whole else None
-            reply = self._conductor.report(
-                wire.Report(self._host, self._boot_id, digest, self._generation, interval, sent, results)
-            )
+            report = wire.Report(self._host, self._boot_id, digest, self._generation, interval, sent, results)
+            reply = self._conductor.report(self._with_memory(report, with_ledger))
             self._generation = reply.report_generation
-            if reply.refusal or not reply.resend:
-                self._accepted_digest = None if reply.refusal else digest
+            if reply.refusal:
+                self._accepted_digest = None
                 return reply
-            whole = True
+            if not reply.resend:
+                self._accepted_digest = digest
+                if self._memory:
+                    self._memory.remember(reply)
+                return reply
+            whole, with_ledger = True, with_ledger or reply.send_ledger
         raise Unavailable("the conductor keeps asking for the inventory; does another agent use this host name?")
+
+    def _with_memory(self, report: wire.Report, with_ledger: bool) -> wire.Report:
+        if self._memory is None:
+            return report
+        ledger = self._memory.ledger
+        return replace(
+            report,
+            machine_id=self._memory.machine_id,
+            ledger_stamp=ledger.stamp if ledger else "",
+            ledger_generation=ledger.generation if ledger else 0,
+            ledger=ledger if with_ledger else None,
+        )

@@ -11,6 +11,7 @@ from oslo_config import cfg
 import accelsvc
 from accelsvc.agent import watching
 from accelsvc.agent.files import HealthFile, RulesFile
+from accelsvc.agent.memory import HostMemory
 from accelsvc.agent.preparing import Preparer
 from accelsvc.agent.reporting import RETRY, Reporter
 from accelsvc.agent.scanning import Scan, Scanner
@@ -31,7 +32,8 @@ class Agent:
         self._host = Host(conf.host, Path(conf.agent.sysfs_root), Path(conf.agent.state_dir), self.wake)
         self._scanner = Scanner(self._host)
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        self._reporter = Reporter(conf.host, boot_id, conductor)
+        self._memory = HostMemory(Path(conf.agent.state_dir))
+        self._reporter = Reporter(conf.host, boot_id, conductor, self._memory)
         runner = Runner(self.wake)
         self._assignments, self._preparer = Assignments(runner), Preparer(runner, self._scanner.driver)
         self._rules, self._health = RulesFile(), HealthFile()
@@ -58,6 +60,7 @@ class Agent:
         if self._thread.is_alive():
             self._thread.join(2)  # it may be waiting for a broker that is down
         self._cancel_tasks()
+        self._memory.close()
 
     def wake(self) -> None:
         """Scan and report now."""
@@ -133,7 +136,7 @@ class Agent:
         self._preparer.cancel()
 
     def _inventory(self, scan: Scan, rules: RulesFile, health: HealthFile) -> HostReport:
-        found = [rules.problem, health.problem, *scan.problems, *self._preparer.problems()]
+        found = [rules.problem, health.problem, self._memory.problem, *scan.problems, *self._preparer.problems()]
         problems = [problem for problem in (*found, *self._assignments.problems()) if problem]
         if len(problems) > _MAX_PROBLEMS:
             problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS} more"]
@@ -146,6 +149,7 @@ class Agent:
             failed_drivers=tuple(scan.failed_drivers),
             failed_addresses=tuple(scan.failed_addresses),
             root_names=(named,) if named else tuple(dict.fromkeys((self._fqdn, self._conf.host))),
+            root_name_is_set=bool(named),
             unselected=tuple(scan.unselected),
             agent_version=accelsvc.__version__,
             has_health_file=health.is_complete,

@@ -37,13 +37,15 @@ _BASE = {
 }
 _ADMIN, _MANAGER = "rule:admin_api", "rule:project_manager_or_admin"
 _MEMBER, _READER = "rule:project_member_or_service", "rule:project_reader_or_admin"
+# accelsvc's Nova driver has no user's token when it starts guests after a host boot.
+_AS_NOVA = "(rule:service_api and service_roles:service)"
 RULES = {
     "device_profile:get_all": (_READER, "List device profiles."),
     "device_profile:get_one": (_READER, "Show a device profile."),
     "device_profile:availability": (_READER, "Ask whether a device profile would schedule."),
     "device_profile:create": (_ADMIN, "Create a device profile."),
     "device_profile:delete": (_ADMIN, "Delete device profiles."),
-    "arq:get_all": (_READER, "List accelerator requests."),
+    "arq:get_all": (f"{_READER} or {_AS_NOVA}", "List accelerator requests; Nova's user may, with a service token."),
     "arq:get_one": (_READER, "Show an accelerator request."),
     "arq:create": (_MEMBER, "Create accelerator requests."),
     "arq:update": (_MEMBER, "Bind or unbind accelerator requests; a service token is needed too."),

@@ -42,7 +42,8 @@ AGENT = [
     cfg.StrOpt(
         "state_dir",
         default="/var/lib/accelsvc",
-        help="Where drivers keep what must outlast a reboot. Only vendor-VFIO vGPUs need it.",
+        help="Where the agent keeps this machine's id, and its copy of the host's bindings and marks. "
+        "It must be writable, outlast a reboot, and not be copied to another machine.",
     ),
     cfg.StrOpt(
         "resource_provider_name",

@@ -1,4 +1,4 @@
-"""Takes an agent's report: decides whether it counts, stores it, and answers with the host's tasks."""
+"""Takes an agent's report: decides whether it counts, stores it, and answers with the host's tasks and ledger."""
 
 import logging
 from collections.abc import Sequence
@@ -7,13 +7,14 @@ import sqlalchemy as sa
 from oslo_config import cfg
 
 from accelsvc.common import clock
-from accelsvc.conductor import reported_devices
+from accelsvc.conductor import reported_devices, restore
 from accelsvc.conductor.reported_devices import DeviceEvent
-from accelsvc.db import bindings, devices, reports
+from accelsvc.db import cleanups, devices, ledgers, reports
 from accelsvc.db.engine import Database
 from accelsvc.model import obstacles, report_changes
 from accelsvc.model.devices import StoredDevice
-from accelsvc.model.host import ReportState, is_recent
+from accelsvc.model.host import ReportState, Sender, identify
+from accelsvc.model.ledger import Ledger
 from accelsvc.rpc.notifier import Notifier
 from accelsvc.rpc.wire import Reply, Report
 
@@ -28,41 +29,52 @@ class Intake:
         for result in report.results:
             if result.error:
                 LOG.warning("Host %s has not finished the task %s: %s", report.host, result.uuid, result.error)
-        if report.inventory is None and not report.succeeded:
-            return self._db.run(self._heartbeat, report)
+        if report.inventory is None and not report.succeeded and (reply := self._db.run(self._heartbeat, report)):
+            return reply
         reply, events = self._db.transact(self._store, report)
         for event in events:
             self._announce(report.host, event)
-        if not (reply.resend or reply.refusal):
+        if reply.send_ledger or not (reply.resend or reply.refusal):
             self._notifier.wake()
         return reply
 
-    def _heartbeat(self, conn: sa.Connection, report: Report) -> Reply:
-        """It says only that nothing has changed, so it counts whatever its generation."""
-        host = reports.state(conn, report.host)
-        if host is None:
-            return Reply(resend=True)
-        if refusal := self._refuse_duplicate(conn, host, report):
+    def _heartbeat(self, conn: sa.Connection, report: Report) -> Reply | None:
+        """It says only that nothing has changed, so it counts whatever its generation. None if it needs `_store`."""
+        host, refusal = self._identify(conn, report)
+        if refusal:
             return refusal
-        if host.digest != report.digest or not reports.accept(conn, host, report.boot_id, report.digest):
-            return Reply(host.report_generation, resend=True)
-        return _accepted(conn, host)
+        if host is None or host.report_generation < report.ledger_generation or not _sender(report).is_known_as(host):
+            return None
+        if host.digest == report.digest:
+            # Before the generation rises: a backup that has the new one must have all that is in the ledger.
+            ledger = _ledger_if_changed(conn, host, report, host.report_generation + 1)
+            if reports.accept(conn, host, _sender(report), report.digest, host.report_generation + 1):
+                return _accepted(conn, host, host.report_generation + 1, ledger)
+        return Reply(host.report_generation, resend=True)
 
     def _store(self, conn: sa.Connection, report: Report) -> tuple[Reply, list[DeviceEvent]]:
-        """Store a report that has an inventory or finished tasks, unless a newer one was accepted before it."""
+        """Store a report in one transaction, unless a newer one was accepted before it."""
         inventory = report.inventory and report_changes.without_defects(report.inventory)
         root_names = (inventory.root_names if inventory else ()) or (report.host,)
-        host = reports.state(conn, report.host)
-        if host is None:
-            if inventory is None:
-                return Reply(resend=True), []
-            host = reports.add_host(conn, report.host, root_names)
-        if refusal := self._refuse_duplicate(conn, host, report):
+        host, refusal = self._identify(conn, report)
+        if refusal:
             return refusal, []
+        if host is None:
+            if inventory is None or (report.ledger_generation and not report.ledger):
+                return Reply(resend=True, send_ledger=bool(report.ledger_generation)), []
+            host = reports.add_host(conn, report.host, root_names)
+        is_behind = host.report_generation < report.ledger_generation
         is_next = report.report_generation == host.report_generation
+        if is_behind and not (is_next and inventory and report.ledger):
+            reports.close_for_restore(conn, host.id)
+            return Reply(host.report_generation, resend=True, send_ledger=True), []
+        generation = max(host.report_generation, report.ledger_generation) + 1
         is_whole = inventory is not None or report.digest == host.digest
-        if not (is_next and is_whole and reports.accept(conn, host, report.boot_id, report.digest)):
+        if not (is_next and is_whole and reports.accept(conn, host, _sender(report), report.digest, generation)):
             return Reply(host.report_generation, resend=True), []
+        if is_behind and report.ledger:
+            LOG.warning("Host %s knows more than the database, which takes back its ledger", report.host)
+            restore.take_back(conn, host, report.ledger)
 
         stored = devices.of_host(conn, host.id)
         scanned = inventory.devices if inventory else [device.facts for device in stored]
@@ -71,29 +83,52 @@ class Intake:
             reported_devices.mark_clean(conn, cleaned)
         else:
             before = reports.store_host(conn, host.id, inventory, root_names)
-            events = reported_devices.store(conn, before, report_changes.compare(stored, inventory), cleaned)
-        return _accepted(conn, host, stored), events
+            changes = report_changes.compare(stored, inventory)
+            events = reported_devices.store(conn, before, changes, cleaned)
+            if is_behind or changes.hand_overs or any(update.has_moved for update in changes.updates):
+                stored = devices.of_host(conn, host.id)
+        ledger = None
+        if report.ledger_stamp is not None:
+            (now,) = reports.states(conn, report.host, None)
+            ledger = _ledger_if_changed(conn, now, report, generation, always=is_behind)
+        return _accepted(conn, host, generation, ledger, stored), events
 
-    def _refuse_duplicate(self, conn: sa.Connection, host: ReportState, report: Report) -> Reply | None:
-        """Another boot id is a reboot if the last one has missed a report, and otherwise a second machine."""
+    def _identify(self, conn: sa.Connection, report: Report) -> tuple[ReportState | None, Reply | None]:
+        """The host that the report is from, if it is stored, or else the reply that refuses the report."""
         patience = min(1.5 * report.interval, self._conf.conductor.host_down_after)
-        if host.boot_id in (None, report.boot_id) or not is_recent(host.last_seen_at, patience, clock.now()):
-            return None
-        reports.note_duplicate_agent(conn, host.id)
-        return Reply(refusal=f"another machine, or this one before its reboot, has just reported as {report.host}")
+        found = identify(_sender(report), reports.states(conn, report.host, report.machine_id), patience, clock.now())
+        if found.host and found.refusal:
+            reports.note_duplicate_agent(conn, found.host.id)
+            return None, Reply(refusal=found.refusal)
+        return found.host, None
 
     def _announce(self, host: str, event: DeviceEvent) -> None:
-        facts = event.facts
-        LOG.info("Host %s: device %s %s: %s", host, facts.address, event.action, facts.reason or facts.health)
-        payload = {"uuid": event.uuid, "address": facts.address, "health": facts.health, "reason": facts.reason}
+        address, reason = event.state.facts.address, event.state.fault
+        LOG.info("Host %s: device %s %s: %s", host, address, event.action, reason or event.state.stored_health)
+        payload = {"uuid": event.uuid, "address": address, "health": event.state.stored_health, "reason": reason}
         self._notifier.notify(f"device.{event.action}", payload | {"host": host})
 
 
-def _accepted(conn: sa.Connection, host: ReportState, stored: Sequence[StoredDevice] = ()) -> Reply:
+def _sender(report: Report) -> Sender:
+    return Sender(report.host, report.machine_id, report.boot_id)
+
+
+def _ledger_if_changed(
+    conn: sa.Connection, host: ReportState, report: Report, generation: int, always: bool = False
+) -> Ledger | None:
+    if report.ledger_stamp is None or (report.ledger_stamp == host.ledger_stamp and not always):
+        return None
+    return ledgers.read(conn, host, generation)
+
+
+def _accepted(
+    conn: sa.Connection, host: ReportState, generation: int, ledger: Ledger | None, stored: Sequence[StoredDevice] = ()
+) -> Reply:
     return Reply(
-        host.report_generation + 1,
-        cleanups=bindings.cleanups(conn, host.id),
+        generation,
+        cleanups=cleanups.of_host(conn, host.id),
         held=tuple(device.facts.address for device in stored if device.has_guests),
         held_places=tuple({b.place: None for device in stored for b in device.bindings if b.state.may_have_guest}),
         nova_attaches_unmanaged=obstacles.has_our_driver(host.root_traits),
+        ledger=ledger,
     )

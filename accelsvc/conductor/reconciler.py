@@ -113,7 +113,9 @@ class Reconciler:
         outcome.again, outcome.read_all = result.again, afresh and not result.unfinished
         if recheck_at := clock.now() if result.unfinished else plan.recheck_at:
             outcome.verify_at = min(outcome.verify_at, recheck_at)
-        if plan.wake_agent:
+        outcome.again |= plan.recheck_at is not None and plan.recheck_at <= clock.now()
+        # A device is dirty after every change to its bindings and marks, and the agent fetches its ledger when woken.
+        if plan.wake_agent or any(device.dirty for device in stored):
             self._notifier.wake(conductor=False, agents=[host.name])
         if host.deleted:
             self._db.run(worklist.delete_if_empty, host.id)
@@ -122,10 +124,10 @@ class Reconciler:
         """A root provider belongs to one host. If another has this one, returns what blocks all of our devices."""
         if reader is None:
             outcome.fail(f"Placement has no root provider named {' or '.join(host.root_names)}; is nova-compute up?")
-            if host.root_name and host.root_name not in host.root_names:
-                self._db.run(worklist.give_up_root, host.id)
             return None
         root = reader.root
+        if host.root_name_is_set and root.name not in host.root_names:
+            outcome.problems.append(f"Placement has no root provider named {host.root_names[0]}, so {root.name} stays")
         if root.name == host.root_name and root.uuid == host.root_uuid:
             return None
         if holder := self._db.transact(worklist.claim_root, host.id, root):

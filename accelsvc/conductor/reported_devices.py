@@ -8,10 +8,10 @@ import sqlalchemy as sa
 from accelsvc.db import attributes, bindings, deployables, devices
 from accelsvc.model import names
 from accelsvc.model.binding import Binding, BindingEvent, BindingState
-from accelsvc.model.devices import StoredDevice
+from accelsvc.model.devices import DeviceState, StoredDevice
 from accelsvc.model.host import Host
 from accelsvc.model.inventory import Device, Offer
-from accelsvc.model.report_changes import HandOver, ReportChanges
+from accelsvc.model.report_changes import DeviceUpdate, HandOver, ReportChanges
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,34 +20,38 @@ class DeviceEvent:
 
     action: str  # add or update
     uuid: str
-    facts: Device
+    state: DeviceState
 
 
 def store(conn: sa.Connection, host: Host, changes: ReportChanges, cleaned: Sequence[Binding]) -> list[DeviceEvent]:
     """Store the changes, and take the `cleaned` bindings on. The caller has locked the host."""
     moved = {hand_over.function.id for hand_over in changes.hand_overs}
-    moved |= {changes.ids[card] for item in changes.hand_overs if (card := item.card.identity) in changes.ids}
+    moved |= {changes.ids[item.card.address] for item in changes.hand_overs if item.card.address in changes.ids}
     if cleaned or moved:  # otherwise the updates below are the only locks, and they come in the right order
         updated = (update.device.id for update in changes.updates)
         devices.lock(conn, {*updated, *moved, *(binding.device_id for binding in cleaned)})
-    bindings.apply(conn, BindingEvent.CLEANED, cleaned)
+    # A device that has just become one-time was so when its last guest's place was cleaned.
+    newly_one_time = {u.device.id for u in changes.updates if u.facts.one_time_use and not u.device.facts.one_time_use}
+    marked = bindings.apply(conn, BindingEvent.MARK_ONE_TIME, (b for b in cleaned if b.device_id in newly_one_time))
+    bindings.apply(conn, BindingEvent.CLEANED, {binding.uuid: binding for binding in (*cleaned, *marked)}.values())
 
     events, ids = [], dict(changes.ids)
     new_offers: dict[int, Offer] = {}
     for update in changes.updates:
-        devices.set_facts(conn, update.device, update.facts, update.replaced)
+        devices.set_facts(conn, update.device, update.facts, update.replaced, update.marks)
+        _update_bindings(conn, update)
         new_offers |= _store_offers(conn, host, update.device, update.facts)
         _catch_late_mdevs(conn, update.device, update.facts)
         if update.is_news:
-            events.append(DeviceEvent("update", update.device.uuid, update.facts))
-    for facts in changes.added:
-        device = devices.add(conn, host.id, host.name, facts)
-        ids[facts.identity] = device.id
-        new_offers |= _store_offers(conn, host, device, facts)
-        events.append(DeviceEvent("add", device.uuid, facts))
+            events.append(DeviceEvent("update", update.device.uuid, DeviceState(update.facts, marks=update.marks)))
+    for new in changes.added:
+        device = devices.add(conn, host.id, host.name, new.facts, new.marks)
+        ids[new.facts.address] = device.id
+        new_offers |= _store_offers(conn, host, device, new.facts)
+        events.append(DeviceEvent("add", device.uuid, device))
     attributes.mirror(conn, new_offers)
     for hand_over in changes.hand_overs:
-        _hand_over(conn, hand_over, ids[hand_over.card.identity])
+        _hand_over(conn, hand_over, ids[hand_over.card.address])
     return events
 
 
@@ -61,6 +65,14 @@ def really_clean(stored: Sequence[StoredDevice], reported: Collection[str], fact
     """Of the bindings that the agent has cleaned, those whose mdev Nova did not create between that and the scan."""
     uuids = set(reported) - {occupant.uuid for device in facts for occupant in device.occupants}
     return [b for device in stored for b in device.bindings if b.uuid in uuids and b.state is BindingState.CLEANING]
+
+
+def _update_bindings(conn: sa.Connection, update: DeviceUpdate) -> None:
+    device = update.device
+    if update.has_moved:
+        bindings.follow(conn, bindings.of_device(conn, device.id), device.facts.address, update.facts.address)
+    if update.facts.one_time_use and not device.facts.one_time_use:
+        bindings.apply(conn, BindingEvent.MARK_ONE_TIME, bindings.of_device(conn, device.id))
 
 
 def _store_offers(conn: sa.Connection, host: Host, device: StoredDevice, facts: Device) -> dict[int, Offer]:

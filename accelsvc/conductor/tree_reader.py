@@ -33,12 +33,18 @@ class TreeReader:
 
     @classmethod
     def find(cls, placement: Placement, host: Host) -> "TreeReader | None":
-        """None if Placement has no root provider with one of the host's names."""
+        """The root that the host has claimed, or else the first with one of its names. None if there is neither.
+
+        The claimed root stays even if the agent no longer names it, as happens when DNS is down.
+        """
         nodes = placement.providers(in_tree=host.root_uuid) if host.root_uuid else []
-        if root := next((n for n in nodes if not n.parent_provider_uuid and n.name in host.root_names), None):
-            return cls(placement, host, root, nodes)
+        claimed = next((node for node in nodes if node.uuid == host.root_uuid and not node.parent_provider_uuid), None)
+        if claimed and (claimed.name in host.root_names or not host.root_name_is_set):
+            return cls(placement, host, claimed, nodes)
         root = next(filter(None, map(placement.root, host.root_names)), None)
-        return cls(placement, host, root, placement.providers(in_tree=root.uuid)) if root else None
+        if root is None:
+            return cls(placement, host, claimed, nodes) if claimed else None
+        return cls(placement, host, root, placement.providers(in_tree=root.uuid))
 
     def read(self, devices: Sequence[StoredDevice], verify: bool, afresh: bool = False) -> Reading:
         """Read the providers of the devices that need a check, or with `verify` those of all.
@@ -53,7 +59,7 @@ class TreeReader:
         if any(obstacles.depends_on_nova(device.facts, tree) for device in devices):
             tree = replace(tree, root_traits=self._root_traits(afresh))
 
-        found = {device.id: obstacles.find(device.facts, tree) for device in devices}
+        found = obstacles.find_all(devices, tree)
         chosen = [d for d in devices if verify or reconcile_plan.needs_check(d, found[d.id], tree)]
         contents = {node.uuid: self._placement.read(node) for node in with_our_name}
         for device in chosen:

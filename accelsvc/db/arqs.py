@@ -29,6 +29,7 @@ _ARQ = columns_of(
     rp_uuid=bindings.c.rp_uuid,
     device_type=devices.c.type,
     device_replaced=devices.c.replaced,
+    device_marks=devices.c.marks,
     handle=None,
 )
 _HANDLE = columns_of(

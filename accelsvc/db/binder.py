@@ -78,6 +78,7 @@ _ARQS = (
 )
 _TARGETS = (
     sa.select(devices.c.uuid, hosts.c.root_name, devices.c.facts, device_queries.DISABLED, devices.c.blocked)
+    .add_columns(devices.c.marks)
     .add_columns(*deployable_queries.COLUMNS)
     .select_from(deployables.join(devices).join(hosts))
     .where(deployables.c.rp_uuid.in_(sa.bindparam("providers", expanding=True)))
@@ -143,12 +144,12 @@ def _lock_and_read(
     """The providers that exist, by UUID, and their devices by id."""
     device_queries.lock_of_providers(conn, providers)
     targets, states = {}, {}
-    for device_uuid, root_name, facts, disabled, blocked, *fields in conn.execute(
+    for device_uuid, root_name, facts, disabled, blocked, marks, *fields in conn.execute(
         _TARGETS, {"providers": list(providers)}
     ):
         deployable = Deployable(*fields)
         targets[deployable.rp_uuid] = _Target(deployable, device_uuid, root_name)
-        states[deployable.device_id] = DeviceState(facts, (), disabled, blocked)
+        states[deployable.device_id] = DeviceState(facts, (), disabled, blocked, marks)
     holding = binding_queries.holding(conn, list(states))
     return targets, {key: replace(state, bindings=tuple(holding[key])) for key, state in states.items()}
 

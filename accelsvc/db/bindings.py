@@ -13,10 +13,10 @@ from msgspec import structs
 from accelsvc.common import clock, context
 from accelsvc.db.engine import Stale, chunks
 from accelsvc.db.records import columns_of
-from accelsvc.db.tables import bindings, devices
+from accelsvc.db.tables import bindings
+from accelsvc.model import pci
 from accelsvc.model.arq import AttachHandle
-from accelsvc.model.binding import Announcement, Binding, BindingEvent, BindingState, advance
-from accelsvc.model.inventory import Cleanup
+from accelsvc.model.binding import Announcement, Binding, BindingEvent, advance
 
 LATE_MDEV_SECONDS = 86400  # for this long after a release, an mdev with the binding's UUID is still ours to remove
 
@@ -24,11 +24,6 @@ c = bindings.c
 COLUMNS = columns_of(Binding, bindings)
 HOLDS_PLACE = c.slot.is_not(None)
 _HOLDING = sa.select(*COLUMNS).where(c.device_id.in_(sa.bindparam("ids", expanding=True)), HOLDS_PLACE)
-_CLEANUPS = (
-    sa.select(*columns_of(Cleanup, bindings, address=devices.c.address, info=c.handle_info, serials=None))
-    .join_from(devices, bindings, c.device_id == devices.c.id)
-    .where(devices.c.host_id == sa.bindparam("host"), HOLDS_PLACE, c.state == BindingState.CLEANING)
-)
 _ADVANCE = (
     bindings.update()
     .where(
@@ -88,6 +83,19 @@ def move(conn: sa.Connection, binding: Binding, device_id: int, offer_key: str) 
     conn.execute(bindings.update().where(c.id == binding.id).values(device_id=device_id, offer_key=offer_key))
 
 
+def follow(conn: sa.Connection, held: Sequence[Binding], old_address: str, new_address: str) -> None:
+    """Point a device's bindings and their handles to where its places are at its new address."""
+    if old_address == new_address:
+        return
+    # From the far end, so that none moves onto a place that the next has yet to leave.
+    for binding in sorted(held, key=lambda binding: binding.place, reverse=new_address > old_address):
+        place = pci.moved(binding.place, old_address, new_address)
+        fields = {"parent": place} | (pci.handle_fields(place) if pci.is_address(place) else {})
+        info = conn.scalar(sa.select(c.handle_info).where(c.id == binding.id)) or {}
+        moved = {key: fields.get(key, value) for key, value in info.items()}
+        conn.execute(bindings.update().where(c.id == binding.id).values(place=place, handle_info=moved))
+
+
 def holding(conn: sa.Connection, device_ids: Sequence[int]) -> dict[int, list[Binding]]:
     """By device: the bindings that hold a place."""
     found: dict[int, list[Binding]] = defaultdict(list)
@@ -101,10 +109,6 @@ def holding(conn: sa.Connection, device_ids: Sequence[int]) -> dict[int, list[Bi
 def of_device(conn: sa.Connection, device_id: int) -> list[Binding]:
     """Those that hold a place."""
     return holding(conn, [device_id])[device_id]
-
-
-def cleanups(conn: sa.Connection, host_id: int) -> tuple[Cleanup, ...]:
-    return tuple(Cleanup(*row) for row in conn.execute(_CLEANUPS, {"host": host_id}))
 
 
 def lately_released(conn: sa.Connection, device_id: int, uuids: Collection[str]) -> list[Binding]:

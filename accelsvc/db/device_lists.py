@@ -55,12 +55,15 @@ def statuses(
         ((c.health == Health.OK.value) & c.blocked.is_not(None), Health.BLOCKED.value), else_=c.health
     )
     health = sa.case((host_queries.is_up(down_after), known_health), else_=Health.UNKNOWN.value)
-    select, keys = _SUMMARIES.add_columns(c.facts, c.blocked, hosts.c.name, health), _KEYS | {"health": health}
+    select, keys = (
+        _SUMMARIES.add_columns(c.facts, c.blocked, c.marks, c.disabled.label("own_disabled"), hosts.c.name, health),
+        _KEYS | {"health": health},
+    )
     rows = paging.fetch(conn, paging.matching(select, keys, filters), page, c.uuid, keys)
     ids = [row.id for row in rows]
     offered, holding = deployables.of(conn, ids), bindings.holding(conn, ids)
     found = []
-    for *fields, facts, blocked, host, health_text in rows:
+    for *fields, facts, blocked, marks, own_disabled, host, health_text in rows:
         device = DeviceSummary(*fields)
         found.append(
             DeviceStatus(
@@ -68,6 +71,8 @@ def statuses(
                 bindings=tuple(holding[device.id]),
                 disabled=device.disabled,
                 blocked=blocked,
+                marks=marks,
+                own_disabled=own_disabled,
                 summary=device,
                 host=host,
                 health=Health(health_text),

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from typing import Any
-from uuid import NAMESPACE_URL, uuid5
+from uuid import NAMESPACE_URL, uuid4, uuid5
 
 import sqlalchemy as sa
 
@@ -10,8 +10,10 @@ from accelsvc.common import clock, context
 from accelsvc.db import bindings
 from accelsvc.db import deployables as deployable_queries
 from accelsvc.db.tables import deployables, devices, hosts
+from accelsvc.model import marks as mark_rules
 from accelsvc.model.devices import StoredDevice
 from accelsvc.model.inventory import Device, Health
+from accelsvc.model.marks import Mark
 
 c = devices.c
 DISABLED = sa.func.coalesce(c.disabled, hosts.c.disabled).label("disabled")
@@ -26,9 +28,10 @@ _LOCK_OF_PROVIDER = _LOCK.where(c.id == _OF_PROVIDER.scalar_subquery())
 _OF_PROVIDERS = sa.select(deployables.c.device_id).where(
     deployables.c.rp_uuid.in_(sa.bindparam("providers", expanding=True))
 )
+_BY_UUID = sa.select(c.id).where(c.uuid == sa.bindparam("uuid"))
 _OF_HOST = (
-    sa.select(c.id, c.uuid, c.revision, c.facts, DISABLED, c.blocked, c.replaced, c.adopted, c.missing_since)
-    .add_columns(c.request_id, c.dirty_since.is_not(None).label("dirty"))
+    sa.select(c.id, c.uuid, c.revision, c.facts, DISABLED, c.blocked, c.marks, c.replaced, c.adopted, c.missing_since)
+    .add_columns(c.request_id, c.disabled.label("own_disabled"), c.dirty_since.is_not(None).label("dirty"))
     .select_from(devices.join(hosts))
     .where(c.host_id == sa.bindparam("host"))
     .order_by(c.id)
@@ -73,22 +76,29 @@ def of_host(conn: sa.Connection, host_id: int) -> list[StoredDevice]:
     ]
 
 
-def add(conn: sa.Connection, host_id: int, host_name: str, facts: Device) -> StoredDevice:
+def add(
+    conn: sa.Connection, host_id: int, host_name: str, facts: Device, marks: tuple[Mark, ...], uuid: str | None = None
+) -> StoredDevice:
     # Derived, so that a device has the same UUID however long it was away.
-    uuid = str(uuid5(NAMESPACE_URL, "accelsvc:" + "/".join((host_name, *facts.identity))))
+    uuid = uuid or str(uuid5(NAMESPACE_URL, "accelsvc:" + "/".join((host_name, *facts.identity))))
+    if conn.scalar(_BY_UUID, {"uuid": uuid}):  # by the card that was at this address, or by a host that had this name
+        uuid = str(uuid4())
     now = clock.now()
-    row = columns(facts) | {"uuid": uuid, "host_id": host_id, "created_at": now, "dirty_since": now}
+    row = columns(facts, marks) | {"uuid": uuid, "host_id": host_id, "created_at": now, "dirty_since": now}
     key = conn.execute(devices.insert(), row).inserted_primary_key
     assert key
-    return StoredDevice(facts, id=key.id, uuid=uuid, revision=0, deployables=(), dirty=True)
+    return StoredDevice(facts, marks=marks, id=key.id, uuid=uuid, revision=0, deployables=(), dirty=True)
 
 
-def set_facts(conn: sa.Connection, device: StoredDevice, facts: Device, replaced: bool) -> None:
-    """Store what its host says of a device. This locks it."""
+def set_facts(
+    conn: sa.Connection, device: StoredDevice, facts: Device, replaced: bool, marks: tuple[Mark, ...]
+) -> None:
+    """This locks the device. The caller has locked its host."""
     now = clock.now()
     missing_since = (device.missing_since or now) if facts.health is Health.MISSING else None
-    values = columns(facts) | {"missing_since": missing_since, "replaced": replaced, "adopted": False}
-    _write(conn, device.id, updated_at=now, **values)
+    still_unconfirmed = device.adopted and facts is device.facts  # only its marks have changed
+    values = columns(facts, marks) | {"missing_since": missing_since, "replaced": replaced}
+    _write(conn, device.id, updated_at=now, adopted=still_unconfirmed, **values)
 
 
 def set_disabled(conn: sa.Connection, device_id: int, reason: str | None) -> None:
@@ -116,7 +126,7 @@ def delete(conn: sa.Connection, device_id: int) -> None:
     conn.execute(devices.delete().where(c.id == device_id))
 
 
-def columns(facts: Device) -> dict[str, Any]:
+def columns(facts: Device, marks: tuple[Mark, ...] = ()) -> dict[str, Any]:
     return {
         "facts": facts,
         "address": facts.address,
@@ -125,7 +135,8 @@ def columns(facts: Device) -> dict[str, Any]:
         "driver": facts.driver,
         "type": facts.type,
         "model": facts.model[:255],
-        "health": facts.health.value,
+        "health": mark_rules.health(facts, marks).value,
+        "marks": marks,
     }
 
 

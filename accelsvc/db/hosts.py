@@ -10,9 +10,12 @@ from accelsvc.db import devices as device_queries
 from accelsvc.db import paging
 from accelsvc.db.records import columns_of
 from accelsvc.db.tables import devices, hosts
+from accelsvc.model import marks
+from accelsvc.model.devices import StoredDevice
 from accelsvc.model.errors import Code, Conflict, NotFound
 from accelsvc.model.host import MAX_CLOCK_SKEW, Host, HostStatus
 from accelsvc.model.inventory import Health
+from accelsvc.model.marks import MarkKind
 
 c = hosts.c
 _SELECT = sa.select(*columns_of(Host, hosts))
@@ -93,18 +96,38 @@ def ask_for_rescan(conn: sa.Connection, name: str) -> Host:
 def mark_deleted(conn: sa.Connection, name: str) -> Host:
     """The reconciler removes its providers, then its rows. A report from its agent brings it back."""
     host = get(conn, name)
-    conn.execute(UPDATE, {"host": host.id, "deleted": True, "digest": None, "boot_id": None, "verify_at": clock.now()})
+    conn.execute(
+        UPDATE,
+        {
+            "host": host.id,
+            "deleted": True,
+            "digest": None,
+            "boot_id": None,
+            "machine_id": None,
+            "verify_at": clock.now(),
+        },
+    )
     device_queries.lock_of_host(conn, host.id)
     stored = device_queries.of_host(conn, host.id)
     if guests := sum(binding.state.may_have_guest for device in stored for binding in device.bindings):
         raise Conflict(f"host {host.name} has {guests} bound accelerator requests", Code.HOST_IN_USE)
-    if used := [device.facts.address for device in stored if any(binding.one_time for binding in device.bindings)]:
-        message = f"host {host.name} would lose the one_time_use mark of {', '.join(used)}; clear that first"
-        raise Conflict(message, Code.HOST_IN_USE)
+    for device in stored:
+        if loss := _what_a_delete_would_lose(device):
+            message = f"host {host.name} would lose {loss} of {device.facts.address}; `device clear` that first"
+            raise Conflict(message, Code.HOST_IN_USE)
     for device in stored:
         facts = replace(device.facts, health=Health.MISSING, reason="its host was deleted")
-        device_queries.set_facts(conn, device, facts, device.replaced)
+        device_queries.set_facts(conn, device, facts, device.replaced, device.marks)
     return host
+
+
+def _what_a_delete_would_lose(device: StoredDevice) -> str | None:
+    """If the host came back, the device would go to a guest as the last one left it."""
+    if any(binding.one_time for binding in device.bindings):
+        return "the one_time_use mark"
+    if device.bindings and device.facts.stateful:
+        return "the pending erase"
+    return "the marks" if marks.without(device.marks, MarkKind.RESTORING) else None
 
 
 def _is_recent(time: sa.ColumnElement[object], seconds: float) -> sa.ColumnElement[bool]:

@@ -9,6 +9,7 @@ from sqlalchemy.dialects import mysql
 
 from accelsvc.model.binding import BindingState
 from accelsvc.model.inventory import Device, Offer
+from accelsvc.model.marks import Mark
 from accelsvc.model.placement import Provider
 
 metadata = sa.MetaData(
@@ -40,6 +41,18 @@ class Json(sa.TypeDecorator[Any]):
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
         return None if value is None else self._decoder.decode(value)
+
+
+class Marks(Json):
+    """NULL is none, also where an outer join gives it."""
+
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
+        return super().process_bind_param(value or None, dialect)
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
+        return super().process_result_value(value, dialect) or ()
 
 
 class StateText(sa.TypeDecorator[BindingState]):
@@ -83,6 +96,8 @@ hosts = _table(
     sa.Column("disabled", sa.String(255)),  # the reason, maybe empty
     _required("deleted", sa.Boolean, default=False),  # the row goes when its providers have
     # From the agent.
+    sa.Column("machine_id", sa.String(36), index=True, unique=True),
+    _required("root_name_is_set", sa.Boolean, server_default=sa.false()),
     sa.Column("boot_id", sa.String(64)),
     _required("report_generation", sa.BigInteger, default=0),
     sa.Column("digest", sa.String(64)),
@@ -93,6 +108,7 @@ hosts = _table(
     sa.Column("duplicate_agent_seen_at", Time),  # a second machine reported under this name
     # From the reconciler.
     _required("problems", Json(tuple[str, ...]), default=()),
+    _required("revision", sa.BigInteger, server_default="0"),  # raised only to lock the row
     _required("synced", sa.Boolean, default=False),
     _required("failures", sa.Integer, default=0),
     _required("verify_at", Time, index=True),
@@ -122,6 +138,7 @@ devices = _table(
     _required("health", sa.String(16)),
     sa.Column("disabled", sa.String(255)),
     sa.Column("blocked", sa.Text),
+    sa.Column("marks", Marks(tuple[Mark, ...])),
     _required("replaced", sa.Boolean, default=False),
     _required("adopted", sa.Boolean, default=False),
     sa.Column("missing_since", Time),

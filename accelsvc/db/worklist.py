@@ -94,10 +94,6 @@ def claim_root(conn: sa.Connection, host_id: int, root: Node) -> str | None:
     return holder
 
 
-def give_up_root(conn: sa.Connection, host_id: int) -> None:
-    conn.execute(UPDATE, {"host": host_id, "root_name": None, "root_uuid": None})
-
-
 def remember_root_traits(conn: sa.Connection, host_id: int, generation: int, traits: frozenset[str]) -> None:
     conn.execute(UPDATE, {"host": host_id, "root_generation": generation, "root_traits": traits})
 

@@ -6,6 +6,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from accelsvc.model import marks
+from accelsvc.model.marks import Mark
+
 HandleInfo = dict[str, str | bool | int | None]
 
 
@@ -38,12 +41,23 @@ class Arq(Struct, frozen=True):
     rp_uuid: str | None = None
     device_type: str | None = None
     device_replaced: bool | None = None  # other hardware is at the device's address
+    device_marks: tuple[Mark, ...] = ()
     handle: AttachHandle | None = None
 
     @property
-    def served_handle(self) -> AttachHandle | None:
+    def why_not_served(self) -> str | None:
         """A handle is never served for other hardware than it was made for."""
-        return None if self.device_replaced else self.handle
+        if self.device_replaced:
+            return "was replaced by other hardware at its address"
+        return (
+            "cannot be told from other cards since their addresses changed"
+            if marks.hides_handles(self.device_marks)
+            else None
+        )
+
+    @property
+    def served_handle(self) -> AttachHandle | None:
+        return None if self.why_not_served else self.handle
 
     def handle_info(self, described: bool) -> HandleInfo:
         """`attach_handle_info`. With `described` it also has the keys of microversion 2.4."""

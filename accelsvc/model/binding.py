@@ -39,6 +39,8 @@ class BindingEvent(StrEnum):
     LATE_MDEV = "late mdev"  # Nova created the mdev after the place had been found clean
     CLEAR = "clear"  # `openstack accelerator device clear`
     FORCE_CLEAR = "forced clear"  # the same with --force
+    MARK_ONE_TIME = "mark"  # its device's rule now says `one_time_use`
+    ENDED = "ended"  # the database was restored, and the agent's ledger says that it has come to its end since
 
 
 class Announcement(IntFlag):
@@ -107,15 +109,20 @@ TRANSITIONS = (
     Transition(BindingState.BOUND, BindingEvent.RELEASE, BindingState.CLEANING, Condition.NEEDS_CLEANING),
     Transition(BindingState.BOUND, BindingEvent.RELEASE, BindingState.SPENT, Condition.ONE_TIME),
     Transition(BindingState.BOUND, BindingEvent.RELEASE, BindingState.DONE),
+    Transition(BindingState.BOUND, BindingEvent.MARK_ONE_TIME, BindingState.BOUND),
     Transition(BindingState.CLEANING, BindingEvent.CLEANED, BindingState.SPENT, Condition.ONE_TIME),
     Transition(BindingState.CLEANING, BindingEvent.CLEANED, BindingState.DONE),
     Transition(BindingState.CLEANING, BindingEvent.CLEAR, BindingState.CLEANING, Condition.ONE_TIME),
     Transition(BindingState.CLEANING, BindingEvent.FORCE_CLEAR, BindingState.FORCED),
+    Transition(BindingState.CLEANING, BindingEvent.MARK_ONE_TIME, BindingState.CLEANING),
+    Transition(BindingState.CLEANING, BindingEvent.ENDED, BindingState.DONE),
     Transition(BindingState.SPENT, BindingEvent.CLEAR, BindingState.DONE),
     Transition(BindingState.SPENT, BindingEvent.FORCE_CLEAR, BindingState.DONE),
     Transition(BindingState.SPENT, BindingEvent.LATE_MDEV, BindingState.CLEANING),
+    Transition(BindingState.SPENT, BindingEvent.ENDED, BindingState.DONE),
     Transition(BindingState.DONE, BindingEvent.LATE_MDEV, BindingState.CLEANING),
 )
+_LIFT_THE_MARK = (BindingEvent.CLEAR, BindingEvent.FORCE_CLEAR, BindingEvent.ENDED)
 
 
 def advance(binding: Binding, event: BindingEvent, now: datetime, others: Iterable[Binding] = ()) -> Binding:
@@ -133,7 +140,7 @@ def advance(binding: Binding, event: BindingEvent, now: datetime, others: Iterab
         binding,
         state=target,
         slot=slot,
-        one_time=binding.one_time and event not in (BindingEvent.CLEAR, BindingEvent.FORCE_CLEAR),
+        one_time=event is BindingEvent.MARK_ONE_TIME or (binding.one_time and event not in _LIFT_THE_MARK),
         released_at=now if event is BindingEvent.RELEASE else binding.released_at,
     )
 

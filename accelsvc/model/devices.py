@@ -5,8 +5,10 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from accelsvc.model import marks as mark_rules
 from accelsvc.model.binding import Binding, BindingState
 from accelsvc.model.inventory import Device, Health, Offer
+from accelsvc.model.marks import Mark
 from accelsvc.model.placement import Provider
 
 
@@ -53,6 +55,7 @@ class DeviceState:
     bindings: tuple[Binding, ...] = ()  # those that hold a place
     disabled: str | None = None  # the operator's reason, for the device or for its host
     blocked: str | None = None  # why its host's provider tree rules it out
+    marks: tuple[Mark, ...] = ()
 
     @property
     def bound(self) -> list[Binding]:
@@ -64,9 +67,14 @@ class DeviceState:
 
     @property
     def fault(self) -> str | None:
-        if self.facts.health is Health.OK:
-            return self.blocked
-        return self.facts.reason or self.facts.health.value
+        """Why it takes no guest, whatever an operator says of it."""
+        if self.facts.health is not Health.OK:
+            return self.facts.reason or self.facts.health.value
+        return "; ".join(mark.reason for mark in self.marks) or self.blocked
+
+    @property
+    def stored_health(self) -> Health:
+        return mark_rules.health(self.facts, self.marks)
 
     def still_offers(self, deployable: Deployable) -> bool:
         """Whether the deployable's provider still stands for something."""
@@ -81,7 +89,8 @@ class StoredDevice(DeviceState):
     uuid: str
     revision: int  # rises with every change to its places
     deployables: tuple[PublishedDeployable, ...]
-    replaced: bool = False  # other hardware is at its address
+    own_disabled: str | None = None  # as `disabled`, but not for its host
+    replaced: bool = False  # other hardware is at its address, or at that of a VF that a binding holds
     adopted: bool = False  # imported from Cyborg, and not yet confirmed by its host
     dirty: bool = False  # Placement may not show its last change yet
     missing_since: datetime | None = None
@@ -110,6 +119,7 @@ class DeviceStatus(DeviceState):
     """A device as operators see it, with what its health and its counts of places rest on."""
 
     summary: DeviceSummary
+    own_disabled: str | None  # as `disabled`, but not for its host
     host: str  # its agent's name
     health: Health
     deployables: tuple[Deployable, ...]

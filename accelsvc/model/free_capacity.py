@@ -63,12 +63,7 @@ def of_report(device: Device) -> list[tuple[Offer, FreeCapacity]]:
 def _free_capacity(device: DeviceState, published: Offer, total: int, as_if_clean: Collection[str]) -> FreeCapacity:
     facts, key = device.facts, published.key
     holding = [binding for binding in device.bindings if binding.uuid not in as_if_clean]
-    # A one-time mark outlives the offer that it was made under, and then counts against every other.
-    charged = [
-        binding
-        for binding in holding
-        if binding.offer_key == key or (binding.state is BindingState.SPENT and not facts.offer(binding.offer_key))
-    ]
+    charged = [binding for binding in holding if binding.offer_key == key]
     bound = sum(binding.state is BindingState.BOUND for binding in charged)
     offer, closed = facts.offer(key), _why_closed(device, published, holding)
     if closed or offer is None:
@@ -83,7 +78,7 @@ def _free_capacity(device: DeviceState, published: Offer, total: int, as_if_clea
     places = tuple(
         place
         for place in facts.places
-        if (place.shared or place.key not in taken)
+        if (place.shared or (place.key not in taken and taken.isdisjoint(place.iommu_mates)))
         and (not place.blocked or (place.blocked_code is BlockedCode.OPEN and place.key in closing))
         and place.serves(key)
     )
@@ -105,14 +100,12 @@ def _why_closed(device: DeviceState, published: Offer, holding: list[Binding]) -
     offer = facts.offer(published.key)
     if offer is None:
         return "no longer offered by devices.yaml"
-    # A guest that has the whole card rules out its VFs, though they are of the same class.
-    whole_card_is_a_place = any(place.key == facts.address for place in facts.places)
-    earlier = sum(
-        not binding.fits(facts.offer(binding.offer_key))
-        or (binding.place == facts.address and not whole_card_is_a_place)
-        for binding in holding
-        if binding.state is not BindingState.SPENT
-    )
+    keys = {place.key for place in facts.places}
+    unfit = [binding for binding in holding if not _is_still_offered(binding, facts, keys)]
+    # A one-time mark outlives the offer that it was made under, and then covers the whole device.
+    if any(binding.state is BindingState.SPENT for binding in unfit):
+        return _WHY_STILL_HELD[BindingState.SPENT]
+    earlier = len(unfit)
     if earlier or not offer.continues(published):
         guests = f" ({earlier} of the earlier type in use)" if earlier else ""
         return f"a change of type waits until the device is empty{guests}"
@@ -120,6 +113,16 @@ def _why_closed(device: DeviceState, published: Offer, holding: list[Binding]) -
     if offer.pool and min((size.memory_mb for size in offer.sizes), default=0) <= 0:
         return "its driver gives no memory for a size of its pool"
     return offer.blocked
+
+
+def _is_still_offered(binding: Binding, facts: Device, place_keys: Collection[str]) -> bool:
+    """Whether the device is divided as it was for this binding."""
+    # A whole card and its VFs rule each other out, though they may be of one class.
+    if (binding.place == facts.address) != (facts.address in place_keys):
+        return False
+    # Without its place, nothing else would keep a used VF's part of the card from the next guest.
+    lost_its_place = binding.state is BindingState.SPENT and binding.place not in place_keys
+    return binding.fits(facts.offer(binding.offer_key)) and not lost_its_place
 
 
 def _within_pool(

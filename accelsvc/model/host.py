@@ -1,5 +1,7 @@
 """What is stored about a compute host."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from msgspec import Struct
@@ -13,21 +15,76 @@ def is_recent(time: datetime | None, seconds: float, now: datetime) -> bool:
 
 
 class ReportState(Struct, frozen=True):
-    """What decides whether an agent's report counts."""
+    """What decides whether an agent's report counts, and what its reply needs."""
 
     id: int
+    name: str
+    machine_id: str | None  # None until an agent that keeps one has reported
     boot_id: str | None  # of the machine that reported last
     report_generation: int  # rises with each accepted report
     digest: str | None  # of the report that is stored; None asks the agent for a whole one
     last_seen_at: datetime | None
+    deleted: bool
+    disabled: str | None
     root_traits: frozenset[str] | None  # as in `Host`
+    # Of its devices. Every change to their bindings and marks raises a revision, and an id is never used twice.
+    sum_of_revisions: int | None
+    sum_of_ids: int | None
+
+    @property
+    def ledger_stamp(self) -> str:
+        return f"{self.sum_of_revisions or 0:.0f} {self.sum_of_ids or 0:.0f} {self.disabled!r}"
+
+
+@dataclass(frozen=True, slots=True)
+class Sender:
+    """Who a report says that it is from."""
+
+    name: str
+    machine_id: str | None  # the agent of 1.0.0 keeps none
+    boot_id: str
+
+    def is_known_as(self, host: ReportState) -> bool:
+        return host.name == self.name and self.machine_id in (None, host.machine_id)
+
+
+@dataclass(frozen=True, slots=True)
+class Identification:
+    host: ReportState | None  # None for a new host
+    refusal: str | None = None  # why the sender is not that host
+
+
+def identify(sender: Sender, hosts: Sequence[ReportState], patience: float, now: datetime) -> Identification:
+    """A host is its machine, whatever its name. `hosts` are those with the sender's name or its machine id.
+
+    A host that has reported within `patience` seconds has not been rebooted since.
+    """
+    named = next((host for host in hosts if host.name == sender.name), None)
+    own = next((host for host in hosts if sender.machine_id and host.machine_id == sender.machine_id), None)
+    if own and named and own.id != named.id and not named.deleted:
+        return Identification(named, f"this machine is the host {own.name}, and another has the name {sender.name}")
+    host = own or named
+    # Within one boot it is the same machine, even if its agent has lost its id.
+    if host is None or host.boot_id == sender.boot_id:
+        return Identification(host)
+    if host.machine_id and not own:
+        return Identification(
+            host,
+            f"another machine has the name {sender.name}. If that is gone for good, run `openstack accelerator host "
+            f"delete {sender.name}`. If this is it, write its machine_id to host-id in [agent] state_dir",
+        )
+    if host.boot_id and is_recent(host.last_seen_at, patience, now):
+        return Identification(host, f"another machine, or this one before its reboot, has just reported as {host.name}")
+    return Identification(host)
 
 
 class Host(Struct, frozen=True):
     id: int
     name: str  # its agent's `[DEFAULT] host`
+    machine_id: str | None
     hostname: str  # its root provider's name, or the best guess until that is found
     root_names: tuple[str, ...]  # the agent's candidates for that name, best first
+    root_name_is_set: bool  # by `[agent] resource_provider_name`, so it is no guess
     root_name: str | None  # these two are set while the host has the claim on a root
     root_uuid: str | None
     disabled: str | None  # the reason, which may be empty

@@ -245,6 +245,7 @@ class HostReport:
     failed_addresses: tuple[str, ...] = ()
     unselected: tuple[Identity, ...] = ()  # every other PCI function, to notice other hardware at an address
     root_names: tuple[str, ...] = ()  # candidates for Nova's root provider, best first
+    root_name_is_set: bool = False  # the operator has named it
     agent_version: str = ""
     has_health_file: bool = True  # without one, nothing says that a device that was marked is well again
 

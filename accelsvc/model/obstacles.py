@@ -1,11 +1,18 @@
-"""What a host's provider tree says against offering a device: its Nova cannot attach it, or hands it out itself."""
+"""What on its host speaks against offering a device.
+
+Its Nova may be unable to attach it or hand it out itself, or a server of another device may reach it.
+"""
 
 import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from accelsvc.model import names
-from accelsvc.model.inventory import Device, Offer
+from accelsvc.model import names, pci
+from accelsvc.model.binding import Binding, BindingState
+from accelsvc.model.devices import StoredDevice
+from accelsvc.model.inventory import Device, Health, Offer
 from accelsvc.model.placement import ProviderTree
 
 # After the root's name: libvirt's name for an mdev parent, such as pci_0000_3b_00_0 or mtty_mtty.
@@ -15,6 +22,7 @@ _INSTALL_DRIVER = "install accelsvc-nova there, and set compute_driver = accelsv
 
 class ObstacleKind(Enum):
     CONTESTED_ROOT = auto()
+    HELD_THROUGH_ANOTHER = auto()
     NOVA_CONFLICT = auto()
     NOVA_CANNOT_ATTACH = auto()
 
@@ -29,7 +37,39 @@ class Obstacle:
         return f"{self.cause}: {self.remedy}"
 
 
-def find(device: Device, tree: ProviderTree) -> Obstacle | None:
+def find_all(devices: Sequence[StoredDevice], tree: ProviderTree) -> dict[int, Obstacle | None]:
+    """By device id. `devices` are all of the host's."""
+    holders = defaultdict(list)
+    for device in devices:
+        for binding in device.bindings:
+            if (
+                binding.state is not BindingState.SPENT
+                and pci.is_address(binding.place)
+                and binding.handle_type != "TEST_PCI"
+            ):
+                holders[binding.place].append(binding)
+    return {device.id: _held_through_another(device, holders) or _in_nova(device.facts, tree) for device in devices}
+
+
+def _held_through_another(device: StoredDevice, holders: Mapping[str, list[Binding]]) -> Obstacle | None:
+    """A binding of another device may hold this one's address, as after a swap, or a part of its IOMMU group."""
+    facts = device.facts
+    is_real = facts.health is Health.OK and any(offer.handle_type != "TEST_PCI" for offer in facts.offers)
+    for place in facts.places if is_real else ():
+        for address in (place.key, *place.iommu_mates):
+            for binding in holders.get(address, ()):
+                if binding.device_id != device.id:
+                    what = (
+                        "the card that was at its address" if address == place.key else f"{address} of its IOMMU group"
+                    )
+                    remedy = "it is offered once that server's place has been released and cleaned"
+                    return Obstacle(
+                        ObstacleKind.HELD_THROUGH_ANOTHER, f"server {binding.instance_uuid} has {what}", remedy
+                    )
+    return None
+
+
+def _in_nova(device: Device, tree: ProviderTree) -> Obstacle | None:
     # Our driver attaches every kind of handle, and keeps Nova's own mdev code away from our allocations.
     if (conflict := _published_by_nova(device, tree)) or has_our_driver(tree.root_traits):
         return conflict
@@ -48,7 +88,7 @@ def contested_root(root_name: str, holder: str) -> Obstacle:
 
 
 def depends_on_nova(device: Device, tree: ProviderTree) -> bool:
-    """Whether `find` needs the root provider's traits for this device."""
+    """Whether `find_all` needs the root provider's traits for this device."""
     return bool(_not_attachable(device, knows_mdev_handles=False) or _class_used_by_nova(device, tree))
 
 

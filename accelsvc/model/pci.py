@@ -58,3 +58,16 @@ def device_class(text: str) -> str:
     if not (digits := re.fullmatch(r"(?:0x)?((?:[0-9a-f]{2}){1,3})", text.lower())):
         raise ValueError(f"{text!r} is not a class of two, four or six hex digits, such as 0302")
     return digits[1]
+
+
+def moved(address: str, old_card: str, new_card: str) -> str:
+    """Where a function of a card is once the card's address has changed. A VF keeps its distance from its PF."""
+    if not all(map(is_address, (address, old_card, new_card))):
+        return new_card if address == old_card else address
+    number = (_routing_id(address) - _routing_id(old_card) + _routing_id(new_card)) % 0x10000
+    return f"{handle_fields(new_card)['domain']}:{number >> 8:02x}:{number >> 3 & 0x1F:02x}.{number & 7}"
+
+
+def _routing_id(address: str) -> int:
+    fields = handle_fields(address)
+    return int(fields["bus"], 16) << 8 | int(fields["device"], 16) << 3 | int(fields["function"], 16)

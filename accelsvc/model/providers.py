@@ -8,6 +8,7 @@ from accelsvc.model import names
 from accelsvc.model.binding import Binding, BindingState
 from accelsvc.model.devices import Deployable, DeviceState, PublishedDeployable, StoredDevice
 from accelsvc.model.free_capacity import free_capacity
+from accelsvc.model.inventory import Health
 from accelsvc.model.placement import Inventory, Provider
 
 
@@ -16,7 +17,7 @@ def name(root: str, device: StoredDevice, deployable: PublishedDeployable) -> st
         return deployable.name
     unique = deployable.rp_uuid[:8]
     # A card that has been replaced gives up its provider's name to the card that is now at its address.
-    suffix = f"replaced_{unique}" if device.replaced else ""
+    suffix = f"replaced_{unique}" if device.replaced and device.facts.health is Health.MISSING else ""
     full = names.provider_name(root, device.facts.address, deployable.offer.key, suffix)
     return full if len(full) <= names.MAX_PROVIDER_NAME else full[: names.MAX_PROVIDER_NAME - len(unique)] + unique
 

@@ -117,6 +117,13 @@ class _Planner:
     def __init__(self, devices: Sequence[StoredDevice], tree: ProviderTree | None, when: Circumstances) -> None:
         self.plan, self._tree, self._when, self._now = ReconcilePlan(), tree, when, when.now
         self._ours = {deployable.rp_uuid for device in devices for deployable in device.deployables}
+        self._wanted_names = {
+            deployable.rp_uuid: providers.name(tree.root.name, device, deployable)
+            for device in devices
+            for deployable in device.deployables
+            if tree
+        }
+        self._names = {node.name: uuid for uuid, node in tree.children.items()} if tree else {}
         # Over the whole host, since a binding that was handed over to another device keeps its provider.
         guests = [binding for device in devices for binding in device.bindings if binding.state.may_have_guest]
         self._arqs = Counter((binding.rp_uuid, binding.instance_uuid) for binding in guests)
@@ -198,13 +205,26 @@ class _Planner:
             deployable=deployable,
             node=node,
             actual=actual,
-            name=providers.name(tree.root.name, device, deployable) if tree else deployable.name,
+            name=self._free_name(uuid) if tree else deployable.name,
             traits=providers.traits(device, deployable, actual),
             inventories=inventories,
             sync=sync,
             new_offer=self._new_offer(device, deployable, replace(actual, inventories=inventories)),
             retire=idle_since is not None and self._has_lasted(idle_since, self._when.forget_after),
         )
+
+    def _free_name(self, uuid: str) -> str:
+        """Names are unique in Placement, so two cards that have changed places go through other names first."""
+        wanted = self._wanted_names[uuid]
+        holder = self._names.get(wanted, uuid)
+        if holder == uuid and wanted in self._names:
+            return wanted
+        if holder != uuid and holder in self._ours:
+            if self._wanted_names[holder] != wanted:  # otherwise both have gone from one address, and neither yields
+                self.plan.recheck_by(self._now)
+            wanted = f"{wanted[: names.MAX_PROVIDER_NAME - 9]}_{uuid[:8]}"
+        self._names = {name: holder for name, other in self._names.items() if other != uuid} | {wanted: uuid}
+        return wanted
 
     def _new_offer(self, device: StoredDevice, deployable: PublishedDeployable, written: Provider) -> Offer | None:
         """`written` is the provider once this plan's inventories are in it."""
@@ -233,7 +253,7 @@ class _Planner:
         }
 
     def _may_forget(self, device: StoredDevice) -> bool:
-        has_marks = bool(device.bindings) or device.disabled is not None
+        has_marks = bool(device.bindings or device.marks or device.facts.health_mark) or device.disabled is not None
         if device.facts.health is not Health.MISSING or device.has_guests:
             return False
         if has_marks and not self._when.host_deleted:

@@ -37,6 +37,7 @@ class ExplainDevice(command.ShowOne):
                 "note": answer["note"],
                 "host_problems": Lines(host["problems"]),
                 "placement_synced": host["placement_synced"],
+                "marks": Lines(answer["marks"], _mark_line),
                 "providers": Lines(answer["deployables"], _provider_lines),
                 "holders": Lines(answer["holders"], _holder_lines),
             }
@@ -106,11 +107,15 @@ class RestoreDevices(_OnDevices):
 
 
 class ClearDevices(_OnDevices):
-    """Return places that one_time_use withholds. Bound places are never touched"""
+    """Lift the marks of devices, but for a drain. No server loses its place"""
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
-        parser.add_argument("--force", action="store_true", help="Also give up on places that the host has not cleaned")
+        parser.add_argument(
+            "--force",
+            action="store_true",
+            help="Also give up on clean-ups, and give the servers of a replaced card the one at its address",
+        )
         parser.add_argument("--reason", metavar="<reason>", help="For the service's log")
         return parser
 
@@ -123,6 +128,10 @@ class ClearDevices(_OnDevices):
 
 def _name(device: Item) -> str:
     return f"{device['address']} on {device['host']}"
+
+
+def _mark_line(mark: Item) -> str:
+    return ": ".join(filter(None, (mark["kind"], mark["reason"]))) + f"\n  lifted by {mark['lifted_by']}"
 
 
 def _provider_lines(provider: Item) -> str:

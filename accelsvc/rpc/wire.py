@@ -14,6 +14,7 @@ from typing import Protocol
 import msgspec
 
 from accelsvc.model.inventory import Cleanup, HostReport
+from accelsvc.model.ledger import Ledger
 
 VERSION = "2.0"
 WAKE_VERSION = "1.0"  # a wake-up has never changed, so it reaches the agents of every release
@@ -39,6 +40,11 @@ class Report:
     inventory: HostReport | None = None
     # A success comes with the digest of a scan that began after the task ended.
     results: tuple[TaskResult, ...] = ()
+    machine_id: str | None = None  # made once, and kept in the agent's `state_dir`
+    # Of the ledger that the agent has. The stamp is empty if it has none yet, and None if it keeps none.
+    ledger_stamp: str | None = None
+    ledger_generation: int = 0
+    ledger: Ledger | None = None  # only when a reply asks for it
 
     @property
     def succeeded(self) -> frozenset[str]:
@@ -52,11 +58,13 @@ class Reply:
 
     report_generation: int = 0
     resend: bool = False  # report again at once, with this generation and the whole inventory
+    send_ledger: bool = False  # and with the ledger, as the database is older than that
     refusal: str | None = None  # why this agent is not heard; it must run no task
     cleanups: tuple[Cleanup, ...] = ()
     held: tuple[str, ...] = ()  # addresses of the devices with a bound ARQ; only in reply to a whole inventory
     held_places: tuple[str, ...] = ()  # the keys of the places that those ARQs hold; a whole card's is its address
     nova_attaches_unmanaged: bool = False  # the host's root provider has the trait of accelsvc's Nova driver
+    ledger: Ledger | None = None  # if the agent's is out of date
 
 
 class Conductor(Protocol):

@@ -1,5 +1,6 @@
 """accelsvc or Cyborg behind the cloud's `accelerator` endpoint."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +45,8 @@ class Accelsvc:
         """Make an empty database, and accelsvc.conf with `options`: a map of section to options."""
         self._site.configure(self.config.name, _sections(self._cloud, "accelsvc"), options or {})
         self.manage("db", "sync")
+        for state_dir in self._site.state.glob("agent-*"):  # or the agents would bring back the last database
+            shutil.rmtree(state_dir)
 
     def manage(self, *command):
         return self._cloud.processes.run(BIN / "accelsvc-manage", "--config-file", self.config, *command)

@@ -118,6 +118,13 @@ def test_what_each_role_may_do(api):
     assert allowed("manager") == reading | writing | hardware_reading | {"usage:get_all"}
 
 
+def test_novas_own_user_lists_a_servers_arqs_with_only_the_service_role(make_rig):
+    rig = make_rig()
+    instance = rig.host(hardware.fake()).boot(FPGA)
+    assert len(rig.admin.via_nova("service", "service").arqs_of(instance)) == 1
+    assert rig.admin.via_nova("nobody")("GET", f"{ARQS}?instance={instance}").status == 403
+
+
 def test_an_operators_policy_file_counts(make_rig, tmp_path):
     (file := tmp_path / "policy.yaml").write_text('"cyborg:device:get_all": "rule:project_reader_api"\n')
     reader = make_rig(oslo_policy={"policy_file": file}).admin.acting("reader")

@@ -56,6 +56,7 @@ def test_the_api_page_has_every_route_with_its_rule():
         "rule:project_manager_or_admin": "manager",
         "rule:project_member_or_service": "member, service",
         "rule:project_reader_or_admin": "reader",
+        "rule:project_reader_or_admin or (rule:service_api and service_roles:service)": "reader, Nova",
     }
     assert pages.rows(pages.page("api").ids["routes-and-policy"])[1:] == [
         [

@@ -13,7 +13,7 @@ from tests.model.records import binding
 
 NOW = datetime(2027, 1, 1)
 BOUND, CLEANING, SPENT, DONE, FORCED, UNKNOWN = BindingState
-RELEASE, CLEANED, LATE_MDEV, CLEAR, FORCE_CLEAR = BindingEvent
+RELEASE, CLEANED, LATE_MDEV, CLEAR, FORCE_CLEAR, MARK, ENDED = BindingEvent
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,8 @@ RELEASE, CLEANED, LATE_MDEV, CLEAR, FORCE_CLEAR = BindingEvent
         (True, True, [RELEASE, CLEANED, CLEAR], [CLEANING, SPENT, DONE]),
         (True, True, [RELEASE, CLEAR, CLEANED], [CLEANING, CLEANING, DONE]),
         (True, True, [CLEAR, FORCE_CLEAR, RELEASE, CLEANED], [BOUND, BOUND, CLEANING, SPENT]),
+        (True, False, [MARK, RELEASE, CLEANED], [BOUND, CLEANING, SPENT]),
+        (True, True, [ENDED, RELEASE, ENDED], [BOUND, CLEANING, DONE]),
         (True, False, [CLEANED, LATE_MDEV], [BOUND, BOUND]),
         (True, False, [RELEASE, CLEAR, FORCE_CLEAR, LATE_MDEV], [CLEANING, CLEANING, FORCED, FORCED]),
         (True, False, [RELEASE, CLEANED, LATE_MDEV, CLEANED], [CLEANING, DONE, CLEANING, DONE]),
@@ -44,7 +46,7 @@ def test_in_any_life_it_has_a_slot_just_while_it_holds_the_place_and_only_an_ope
             before, current = current, advance(current, event, NOW)
             assert (current.slot is not None) == current.state.holds_place
             assert (current.released_at is None) == (current.state is BOUND)
-            assert current.one_time == before.one_time or event in (CLEAR, FORCE_CLEAR)
+            assert current.one_time == before.one_time or event in (CLEAR, FORCE_CLEAR, MARK, ENDED)
             assert current.state.holds_place or not current.one_time
 
 

@@ -35,7 +35,7 @@ def plan_for(device, actual=EMPTY, circumstances=USUAL, others=None):
     names = {PROVIDER: device.deployables[0].name}
     children = {uuid: Node(uuid, names.get(uuid, f"root_accel_{uuid}"), 5, ROOT.uuid) for uuid in contents}
     tree = ProviderTree(ROOT, children, frozenset({"OWNER_NOVA"}), contents=contents)
-    return plan([device], {device.id: obstacles.find(device.facts, tree)}, tree, circumstances)
+    return plan([device], obstacles.find_all([device], tree), tree, circumstances)
 
 
 def provider_plan(*arguments):

@@ -63,3 +63,11 @@ def share(memory_mb, millicores=0):
     """A profile group for a pool."""
     amounts = {names.SHARE: 1, names.MEMORY: memory_mb, names.MILLICORES: millicores}
     return {f"resources:{name}": str(amount) for name, amount in amounts.items() if amount}
+
+
+def address_in(arq):
+    return "{domain}:{bus}:{device}.{function}".format(**arq["attach_handle_info"])
+
+
+def nic(address="0000:18:00.0", vfs=2, **more):
+    return with_offer(on_vfs(card(address, "1017", **more), vfs), capacity=vfs)

@@ -8,6 +8,7 @@ from uuid import uuid4
 import msgspec
 import sqlalchemy as sa
 
+from accelsvc.agent.memory import HostMemory
 from accelsvc.agent.reporting import Reporter
 from accelsvc.api import app
 from accelsvc.clients.nova import Nova
@@ -77,6 +78,19 @@ class Rig:
             for table in reversed(tables.metadata.sorted_tables):
                 conn.execute(table.delete())
 
+    def back_up(self):
+        """Returns the function that restores the database to what it holds now."""
+        saved = {table: self.sql(table.select()) for table in tables.metadata.sorted_tables}
+
+        def restore():
+            self.empty()
+            with self.db.engine.connect() as conn:
+                for table, rows in saved.items():
+                    if rows:
+                        conn.execute(table.insert(), [row._asdict() for row in rows])
+
+        return restore
+
     def sql(self, statement):
         with self.db.engine.connect() as conn:
             result = conn.execute(statement)
@@ -141,10 +155,10 @@ class Rig:
 class Host:
     """An agent without hardware, and Nova's part in a server's life on its host."""
 
-    def __init__(self, rig, name, boot_id="boot-1"):
+    def __init__(self, rig, name, boot_id="boot-1", memory=None):
         self.rig, self.name, self.root = rig, name, None
-        self.reporter = Reporter(name, boot_id, rig)
-        self.inventory = HostReport(root_names=(name,))
+        self.reporter = Reporter(name, boot_id, rig, memory)
+        self.inventory, self.hostname = HostReport(root_names=(name,)), name
 
     def report(self, *devices, settle=True, **inventory):
         self.inventory = HostReport(devices, **{"root_names": self.inventory.root_names} | inventory)
@@ -186,7 +200,7 @@ class Host:
         nova, instance, provider = nova or self.rig.nova, instance or str(uuid4()), self.provider(index)
         if allocate:
             assert self.rig.placement.allocate(instance, {self.root: {"VCPU": 1}, provider: profiles.resources(group)})
-        return instance, nova.bind(nova.create(self.rig.admin.profile(group)), provider, instance, self.name)
+        return instance, nova.bind(nova.create(self.rig.admin.profile(group)), provider, instance, self.hostname)
 
     def boot(self, group, **how):
         instance, reply = self.try_boot(group, **how)
@@ -197,4 +211,40 @@ class Host:
     def delete(self, instance):
         self.rig.nova.release(instance)
         self.rig.placement.deallocate(instance)
+        self.rig.settle()
+
+
+class Machine(Host):
+    """A host whose agent keeps its id and its ledger in a folder, as the real one does."""
+
+    def __init__(self, rig, state_dir, *devices, name=None, root=True):
+        self.state_dir, self.boot_id, self.memory = state_dir, str(uuid4()), HostMemory(state_dir)
+        super().__init__(rig, name or f"host-{uuid4().hex[:12]}", self.boot_id, self.memory)
+        self.root = rig.placement.make_root(self.name) if root else None
+        self.last_reply = self.report(*devices)
+
+    def restart(self, name=None, reboot=False):
+        """After a reboot, the conductor must have missed a report before it hears this host again."""
+        self.memory.close()
+        self.name, self.boot_id = name or self.name, str(uuid4()) if reboot else self.boot_id
+        self.memory = HostMemory(self.state_dir)
+        self.reporter = Reporter(self.name, self.boot_id, self.rig, self.memory)
+        if reboot:
+            self.rig.sql(tables.hosts.update().values(last_seen_at=clock.after(-91)))
+
+    def at(self, address):
+        """The device that is at an address now."""
+        (found,) = (d for d in self.devices() if d["address"] == address and d["health"] != "missing")
+        return found
+
+    def index(self, address):
+        """Of the deployable of the device at an address."""
+        (provider,) = self.rig.admin.get(f"/v2/devices/{self.at(address)['uuid']}/explanation")["deployables"]
+        return [deployable["rp_uuid"] for deployable in self.deployables()].index(provider["rp_uuid"])
+
+    def marks(self, address):
+        return self.rig.admin.get(f"/v2/devices/{self.at(address)['uuid']}/explanation")["marks"]
+
+    def act(self, address, action, **body):
+        self.rig.admin.ok("POST", f"/v2/devices/{self.at(address)['uuid']}/{action}", body or None)
         self.rig.settle()

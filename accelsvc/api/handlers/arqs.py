@@ -81,9 +81,8 @@ def index(call: Call, query: ArqQuery) -> Arqs:
         found = call.db.run(arqs.listing, filters, query.page)
     for arq in found if query.instance else ():
         # Nova would start the server without a device whose handle is empty, but not after an error.
-        if arq.device_replaced:
-            message = f"the device of accelerator request {arq.uuid} was replaced by other hardware at its address"
-            raise Conflict(message, Code.DEVICE_REPLACED)
+        if cause := arq.why_not_served:
+            raise Conflict(f"the device of accelerator request {arq.uuid} {cause}", Code.DEVICE_REPLACED)
     return Arqs([_view(call, arq) for arq in found], query.next_links(call, PATH, [arq.uuid for arq in found]))
 
 

@@ -11,9 +11,8 @@ from msgspec import UNSET, Struct, UnsetType
 from accelsvc.api import versions
 from accelsvc.api.call import Call
 from accelsvc.api.fields import NO_REASON, Line, NextLinks, Reason, Resource, Sorted, uuid_in_path
-from accelsvc.db import bindings, device_lists, devices, paging
+from accelsvc.db import clearing, device_lists, devices, paging
 from accelsvc.model import capacity
-from accelsvc.model.binding import BindingEvent
 from accelsvc.model.capacity import Places
 from accelsvc.model.devices import DeviceStatus, DeviceSummary
 from accelsvc.model.errors import NotFound
@@ -89,14 +88,11 @@ def enable(call: Call, uuid: str) -> None:
 
 
 def clear(call: Call, uuid: str, body: Clearing = Clearing()) -> None:  # noqa: B008  frozen
-    """Return places that `one_time_use` withholds, and with `force` those whose clean-up is stuck."""
+    """Lift a device's marks, but for a drain. With `force`, also give up on its clean-ups."""
 
     def work(conn: sa.Connection) -> tuple[DeviceSummary, int]:
         device = device_lists.summary(conn, uuid_in_path(uuid, NotFound))
-        devices.lock(conn, [device.id])
-        event = BindingEvent.FORCE_CLEAR if body.force else BindingEvent.CLEAR
-        changed = bindings.apply(conn, event, bindings.of_device(conn, device.id))
-        return device, sum(not binding.state.holds_place for binding in changed)
+        return device, clearing.clear(conn, device.id, body.force)
 
     device, returned = call.db.transact(work)
     _announce(call, "clear", device, body, places=returned, force=body.force)

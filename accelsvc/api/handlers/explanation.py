@@ -1,5 +1,7 @@
 """/devices/{uuid}/explanation: what a device offers, why anything is withheld, and who holds its places."""
 
+from collections.abc import Iterator
+
 import sqlalchemy as sa
 from msgspec import Struct
 
@@ -13,6 +15,12 @@ from accelsvc.model.capacity import Places
 from accelsvc.model.devices import Deployable, DeviceStatus
 from accelsvc.model.errors import NotFound
 from accelsvc.model.free_capacity import free_capacity
+from accelsvc.model.marks import MarkKind
+
+_LIFTED_BY = {
+    MarkKind.UNHEALTHY: "a health file that does not name it, or device clear",
+    MarkKind.RESTORING: "its agent's next report",
+}
 
 
 class Offering(Struct):
@@ -38,11 +46,20 @@ class Holder(Struct):
     has_allocation: bool | None  # when the conductor last looked; null once released
 
 
+class Mark(Struct):
+    """Something that keeps a device from guests until it is lifted."""
+
+    kind: str
+    reason: str
+    lifted_by: str
+
+
 class Explanation(Struct):
     device: device_views.Device
     host: host_views.Host
     deployables: list[Offering]
     holders: list[Holder]
+    marks: list[Mark]
     note: str | None  # what an operator should know although the device is offered
 
 
@@ -54,14 +71,33 @@ def show(call: Call, uuid: str) -> Explanation:
 def _explanation(conn: sa.Connection, call: Call, uuid: str) -> Explanation:
     for device in device_lists.statuses(conn, call.host_down_after, {"uuid": uuid}):
         traits = deployables.published_traits(conn, device.summary.id)
+        status = hosts.status(conn, call.host_down_after, device.host)
         return Explanation(
             device=device_views.status_view(call, device),
-            host=host_views.view(hosts.status(conn, call.host_down_after, device.host)),
+            host=host_views.view(status),
             deployables=[_offering(device, part, traits.get(part.id, frozenset())) for part in device.deployables],
             holders=[_holder(binding) for binding in sorted(device.bindings, key=lambda binding: binding.id or 0)],
+            marks=list(_marks(device, status.host.disabled)),
             note=device.facts.note,
         )
     raise device_lists.not_found(uuid)
+
+
+def _marks(device: DeviceStatus, host_disabled: str | None) -> Iterator[Mark]:
+    if host_disabled is not None:
+        yield Mark("host_drained", host_disabled, "device restore --all")
+    if device.own_disabled is not None:
+        yield Mark("drained", device.own_disabled, "device restore")
+    if device.facts.health_mark:
+        yield Mark(MarkKind.UNHEALTHY, device.facts.health_mark, "a health file that does not name it")
+    for binding in device.bindings:
+        if binding.one_time:
+            reason = f"server {binding.instance_uuid} has used {binding.place}"
+            yield Mark(
+                "one_time_use", reason, "device clear" + " once that server is gone" * binding.state.may_have_guest
+            )
+    for mark in device.marks:
+        yield Mark(mark.kind, mark.reason, _LIFTED_BY.get(mark.kind, "device clear"))
 
 
 def _offering(device: DeviceStatus, deployable: Deployable, traits: frozenset[str]) -> Offering:

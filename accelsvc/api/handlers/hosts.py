@@ -21,6 +21,7 @@ class HostQuery(Paged, frozen=True):
 class Host(Struct):
     name: str  # its agent's
     hostname: str  # its root provider's
+    machine_id: str | None
     root_provider_uuid: str | None
     state: Literal["up", "down"]
     status: Literal["enabled", "maintaining"]
@@ -74,6 +75,7 @@ def view(status: records.HostStatus) -> Host:
     return Host(
         name=host.name,
         hostname=host.hostname,
+        machine_id=host.machine_id,
         root_provider_uuid=host.root_uuid,
         state="up" if status.is_up else "down",
         status="enabled" if host.disabled is None else "maintaining",

@@ -12,6 +12,7 @@ from accelsvc.model.reconcile_plan import ProviderPlan, ReconcilePlan
 RECONCILE = "audit --fix, or wait for the conductor. If it stays, `openstack accelerator host show` has the cause."
 _KINDS = {
     ObstacleKind.CONTESTED_ROOT: "contested-root",
+    ObstacleKind.HELD_THROUGH_ANOTHER: "held-through-another",
     ObstacleKind.NOVA_CONFLICT: "rival-provider",
     ObstacleKind.NOVA_CANNOT_ATTACH: "nova-cannot-attach",
 }

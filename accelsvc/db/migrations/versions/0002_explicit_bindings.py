@@ -1,4 +1,4 @@
-"""Plain column names, the keys of attach handles, and what the reconciler remembers of traits and allocations.
+"""Plain column names, machine ids, marks, the keys of attach handles, and more of what the reconciler remembers.
 
 MySQL cannot roll back a change to a table, so every step looks first whether an interrupted run has made it.
 """
@@ -25,10 +25,16 @@ def upgrade() -> None:
     _rename("hosts", "machine", "boot_id", sa.String(64), nullable=True)
     _rename("hosts", "turn", "report_generation", sa.BigInteger(), nullable=False)
     _rename("hosts", "rival_seen_at", "duplicate_agent_seen_at", TIME, nullable=True)
+    _add("hosts", sa.Column("machine_id", sa.String(36)))
+    if "ix_hosts_machine_id" not in _indexes("hosts"):
+        op.create_index("ix_hosts_machine_id", "hosts", ["machine_id"], unique=True)
+    _add("hosts", sa.Column("root_name_is_set", sa.Boolean, nullable=False, server_default=sa.false()))
+    _add("hosts", sa.Column("revision", sa.BigInteger, nullable=False, server_default="0"))
     _add("hosts", sa.Column("full_read_at", TIME))
     _add("hosts", sa.Column("root_generation", sa.Integer))
     _add("hosts", sa.Column("root_traits", LONG_TEXT))
 
+    _add("devices", sa.Column("marks", LONG_TEXT))
     _add("deployables", sa.Column("driver_traits", LONG_TEXT))
     _add("deployables", sa.Column("unbound_since", LONG_TEXT))
 
@@ -60,6 +66,7 @@ def _fill_from_devices() -> None:
     describe = sa.text(
         "UPDATE bindings SET numa_node = :numa_node, stateful = :stateful WHERE device_id = :id AND slot IS NOT NULL"
     )
+    mark = sa.text("UPDATE bindings SET one_time = TRUE WHERE device_id = :id AND slot IS NOT NULL AND state = 'bound'")
     held = set(conn.scalars(sa.text("SELECT DISTINCT device_id FROM bindings WHERE slot IS NOT NULL")))
     for rows in _pages("devices", "facts"):
         for device_id, text in rows:
@@ -67,6 +74,8 @@ def _fill_from_devices() -> None:
             if device_id in held:
                 values = {"numa_node": facts.get("numa_node"), "stateful": facts.get("type") == "SSD"}
                 conn.execute(describe, values | {"id": device_id})
+                if facts.get("one_time_use"):  # the rule may have gained it while the guest was there
+                    conn.execute(mark, {"id": device_id})
             # Vendor-VFIO vGPUs were offered only on the operator's word that Nova attaches them unmanaged.
             offers = facts.get("offers", []) if facts["driver"] == "nvidia" else []
             if unmanaged := [offer for offer in offers if offer["handle_type"] == "PCI" and offer.get("sizes")]:

@@ -1,0 +1,129 @@
+"""Takes back an agent's ledger into a database that was restored from a backup, or emptied.
+
+The database may also have gained things since the restore, so nothing is simply overwritten. A mark on either side
+stands, and of two states of one binding the later does.
+"""
+
+import logging
+from dataclasses import replace
+
+import sqlalchemy as sa
+from msgspec import structs
+
+from accelsvc.db import attributes, bindings, deployables, devices, ledgers, releases, reports
+from accelsvc.db.bindings import NewBinding
+from accelsvc.model import marks
+from accelsvc.model.binding import Binding, BindingEvent, BindingState, free_slot
+from accelsvc.model.devices import StoredDevice
+from accelsvc.model.host import ReportState
+from accelsvc.model.inventory import Health
+from accelsvc.model.ledger import Ledger, LedgerBinding, LedgerDevice
+
+LOG = logging.getLogger(__name__)
+
+
+def take_back(conn: sa.Connection, host: ReportState, ledger: Ledger) -> None:
+    """The caller has locked the host, and goes on to store the report that came with the ledger."""
+    devices.lock_of_host(conn, host.id)
+    if host.disabled is None and ledger.disabled is not None:
+        reports.restore_drain(conn, host.id, ledger.disabled)
+    stored = {device.uuid: device for device in devices.of_host(conn, host.id)}
+    ended = set(ledger.ended)
+    _end(conn, [binding for device in stored.values() for binding in device.bindings if binding.uuid in ended])
+
+    restored = [(_restore_device(conn, host, copy, stored.get(copy.uuid)), copy) for copy in ledger.devices]
+    known = ledgers.bindings_by_uuid(conn, [binding.uuid for binding in ledger.bindings])
+    for device, copy in restored:
+        for entry in copy.bindings:
+            if found := known.get(entry.binding.uuid):
+                _catch_up(conn, device, found, entry.binding)
+            else:
+                _restore_binding(conn, device, entry, ledger)
+
+
+def _end(conn: sa.Connection, ended: list[Binding]) -> None:
+    """They were released and cleaned after the backup. Cleaning them again could erase the place's next guest."""
+    for binding in ended:
+        releases.release_binding(conn, binding)
+    bindings.apply(conn, BindingEvent.ENDED, ledgers.bindings_by_uuid(conn, [b.uuid for b in ended]).values())
+
+
+def _restore_device(
+    conn: sa.Connection, host: ReportState, copy: LedgerDevice, device: StoredDevice | None
+) -> StoredDevice:
+    """It gets the address and ids that the ledger knows it by, which the report is then compared with."""
+    facts = copy.facts
+    if facts.health is Health.OK:  # until the report says what it offers
+        facts = replace(facts, health=Health.NOT_READY, reason="its host has not described it since the restore")
+    if device is None:
+        device = devices.add(conn, host.id, host.name, facts, copy.marks, copy.uuid)
+    bindings.follow(conn, bindings.of_device(conn, device.id), device.facts.address, facts.address)
+    devices.set_facts(conn, device, facts, copy.replaced, marks.merged(device.marks, copy.marks))
+    if device.own_disabled is None and copy.disabled is not None:
+        devices.set_disabled(conn, device.id, copy.disabled)
+
+    by_provider = {deployable.rp_uuid: deployable for deployable in device.deployables}
+    for deployable in copy.deployables:
+        if existing := by_provider.pop(deployable.rp_uuid, None):
+            deployables.set_offer(conn, existing, deployable.offer)
+        elif deployable_id := ledgers.put_deployable(conn, device.id, deployable):
+            attributes.mirror(conn, {deployable_id: deployable.offer})
+    # An offer has one provider. This one was retired after the backup, and the ledger's was made in its place.
+    for retired in by_provider.values():
+        if any(deployable.offer.key == retired.offer.key for deployable in copy.deployables):
+            deployables.delete(conn, retired.id)
+    return device
+
+
+def _catch_up(conn: sa.Connection, device: StoredDevice, stored: Binding, copy: Binding) -> None:
+    """Take a binding that the backup has as far as the ledger's has come."""
+
+    def apply(event: BindingEvent) -> None:
+        bindings.apply(conn, event, ledgers.bindings_by_uuid(conn, [stored.uuid]).values())
+
+    if stored.state.holds_place and (stored.device_id != device.id or stored.offer_key != copy.offer_key):
+        bindings.move(conn, stored, device.id, copy.offer_key)
+    if copy.one_time and not stored.one_time:
+        apply(BindingEvent.MARK_ONE_TIME)
+    if copy.state in (BindingState.CLEANING, BindingState.SPENT) and stored.state is not copy.state:
+        releases.release_binding(conn, stored)
+        if copy.state is BindingState.SPENT:
+            apply(BindingEvent.CLEANED)
+
+
+def _restore_binding(conn: sa.Connection, device: StoredDevice, entry: LedgerBinding, ledger: Ledger) -> None:
+    holding, ours = bindings.of_device(conn, device.id), {binding.uuid for binding in ledger.bindings}
+    binding = structs.replace(
+        entry.binding,
+        id=None,
+        device_id=device.id,
+        slot=free_slot(entry.binding.place, holding),
+        unallocated=False,
+        orphan_since=None,
+    )
+    new = NewBinding(
+        binding, entry.handle, entry.profile_name, device.uuid, entry.driver, entry.bound_at, announce=False
+    )
+    bindings.add(conn, [new])
+    if binding.state is not BindingState.BOUND:
+        return
+
+    # A server has the ARQs of one bind. It may have been shelved or evacuated before or after this one.
+    rivals = [e for e in ledgers.bound_to(conn, binding.instance_uuid, binding.arq_uuid) if e.binding.uuid not in ours]
+    profile = next((profile for profile in ledger.profiles if profile.name == entry.profile_name), None)
+    if profile is None or entry.group_id is None or any(rival.bound_at > entry.bound_at for rival in rivals):
+        bindings.apply(conn, BindingEvent.RELEASE, ledgers.bindings_by_uuid(conn, [binding.uuid]).values())
+        return
+    # A function serves one guest. Another that has it is from before this one, or was given it after the restore.
+    intruders = [
+        other
+        for other in holding
+        if other.place == binding.place and "MDEV" not in (other.handle_type, binding.handle_type)
+        if other.state is BindingState.BOUND and other.uuid not in ours
+    ]
+    for other in (*(rival.binding for rival in rivals), *intruders):
+        LOG.warning(
+            "Released ARQ %s of server %s, to restore ARQ %s", other.arq_uuid, other.instance_uuid, binding.arq_uuid
+        )
+        releases.release_binding(conn, other)
+    ledgers.put_arq(conn, entry, ledgers.put_profile(conn, profile))

@@ -1,0 +1,52 @@
+"""`device clear`: an operator's word that a device is fit for guests."""
+
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from accelsvc.db import bindings, devices, reports
+from accelsvc.model import marks
+from accelsvc.model.binding import BindingEvent
+from accelsvc.model.devices import StoredDevice
+from accelsvc.model.inventory import Health
+from accelsvc.model.marks import MarkKind
+
+
+def clear(conn: sa.Connection, device_id: int, force: bool) -> int:
+    """Lift a device's marks, and return the number of released places that this gives back.
+
+    With `force`, also give up on clean-ups, and give its servers the card that has replaced it.
+    """
+    host_id = reports.lock_host_of(conn, device_id)
+    if host_id is None:
+        return 0
+    if force:  # its servers may move to another card
+        devices.lock_of_host(conn, host_id)
+    else:
+        devices.lock(conn, [device_id])
+    stored = devices.of_host(conn, host_id)
+    device = next(device for device in stored if device.id == device_id)
+    kept = tuple(mark for mark in device.marks if mark.kind is MarkKind.RESTORING)
+    # The health file of a device that is there decides by itself. That of a missing one is past asking.
+    facts = replace(device.facts, health_mark=None) if device.facts.health is Health.MISSING else device.facts
+    if kept != device.marks or facts != device.facts:
+        devices.set_facts(conn, device, facts, device.replaced, kept)
+    changed = bindings.apply(conn, BindingEvent.FORCE_CLEAR if force else BindingEvent.CLEAR, device.bindings)
+    if force and (successor := _successor(device, stored)):
+        for binding in device.bound:
+            bindings.move(conn, binding, successor.id, binding.offer_key)
+    return sum(not binding.state.holds_place for binding in changed)
+
+
+def _successor(device: StoredDevice, stored: list[StoredDevice]) -> StoredDevice | None:
+    """The unused card of the same model at the device's address, if it can serve all of the device's guests."""
+    for other in stored if device.replaced else ():
+        places = {place.key for place in other.facts.places}
+        if (
+            other.facts.identity == device.facts.identity
+            and other.facts.health is Health.OK
+            and not (other.id == device.id or other.bindings or marks.without(other.marks, MarkKind.RESTORING))
+            and all(b.place in places and b.fits(other.facts.offer(b.offer_key)) for b in device.bound)
+        ):
+            return other
+    return None

@@ -1,0 +1,135 @@
+"""Reading a host's ledger for its agent, and the rows that taking one back has to make."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import asdict, replace
+from uuid import uuid4
+
+import sqlalchemy as sa
+from oslo_db import exception as db_error
+
+from accelsvc.common import clock
+from accelsvc.db import bindings as binding_queries
+from accelsvc.db import profiles as profile_queries
+from accelsvc.db.engine import Stale, chunks
+from accelsvc.db.records import columns_of
+from accelsvc.db.tables import arqs, bindings, deployables, devices, profiles
+from accelsvc.model.arq import ArqState, AttachHandle
+from accelsvc.model.binding import Binding
+from accelsvc.model.host import ReportState
+from accelsvc.model.ledger import Ledger, LedgerBinding, LedgerDeployable, LedgerDevice, LedgerProfile
+from accelsvc.model.profiles import DeviceProfile
+
+b = bindings.c
+_OF_HOST = devices.c.host_id == sa.bindparam("host")
+_DEVICES = sa.select(
+    devices.c.id, devices.c.uuid, devices.c.facts, devices.c.disabled, devices.c.replaced, devices.c.marks
+).where(_OF_HOST)
+_DEPLOYABLES = (
+    sa.select(deployables.c.device_id, *columns_of(LedgerDeployable, deployables)).join(devices).where(_OF_HOST)
+)
+_HANDLE = [b.handle_info, b.managed, b.stateful, b.numa_node]
+_BINDINGS = sa.select(*binding_queries.COLUMNS, *_HANDLE, b.driver, b.bound_at, b.profile_name, arqs.c.group_id)
+_HAS_ARQ = (arqs.c.uuid == b.arq_uuid) & (arqs.c.binding_uuid == b.uuid)
+_HOLDING = _BINDINGS.select_from(devices.join(bindings, b.device_id == devices.c.id).outerjoin(arqs, _HAS_ARQ)).where(
+    _OF_HOST, binding_queries.HOLDS_PLACE
+)
+
+
+def read(conn: sa.Connection, host: ReportState, generation: int) -> Ledger:
+    """`host` must have been read first, so that the contents are no older than their stamp."""
+    of_host = {"host": host.id}
+    rows = conn.execute(_DEVICES.order_by(devices.c.id), of_host).all()
+    offered, holding = defaultdict(list), defaultdict(list)
+    for device_id, *fields in conn.execute(_DEPLOYABLES.order_by(deployables.c.id), of_host):
+        offered[device_id].append(LedgerDeployable(*fields))
+    entries = _entries(conn, _HOLDING, of_host)
+    for entry in entries:
+        holding[entry.binding.device_id].append(entry)
+    names = list({entry.profile_name for entry in entries if entry.group_id is not None})
+    used = profile_queries.listing(conn, names) if names else []
+    return Ledger(
+        generation=generation,
+        stamp=host.ledger_stamp,
+        disabled=host.disabled,
+        devices=tuple(
+            LedgerDevice(
+                uuid=row.uuid,
+                facts=replace(row.facts, places=(), offers=(), occupants=()),
+                disabled=row.disabled,
+                replaced=row.replaced,
+                marks=row.marks,
+                deployables=tuple(offered[row.id]),
+                bindings=tuple(holding[row.id]),
+            )
+            for row in rows
+        ),
+        profiles=tuple(LedgerProfile(p.uuid, p.name, p.description, p.groups) for p in used),
+    )
+
+
+def bindings_by_uuid(conn: sa.Connection, uuids: Collection[str]) -> dict[str, Binding]:
+    """Those that the database has, in whatever state."""
+    select = sa.select(*binding_queries.COLUMNS)
+    found = (Binding(*row) for some in chunks(list(uuids)) for row in conn.execute(select.where(b.uuid.in_(some))))
+    return {binding.uuid: binding for binding in found}
+
+
+def bound_to(conn: sa.Connection, instance_uuid: str, arq_uuid: str) -> list[LedgerBinding]:
+    """The bindings, on any host, that a server's ARQs or this ARQ have now."""
+    select = _BINDINGS.select_from(arqs.join(bindings, b.uuid == arqs.c.binding_uuid))
+    return _entries(conn, select.where((arqs.c.instance_uuid == instance_uuid) | (arqs.c.uuid == arq_uuid)), {})
+
+
+def put_profile(conn: sa.Connection, profile: LedgerProfile) -> DeviceProfile:
+    """The profile of this name, which is made if there is none."""
+    if found := profile_queries.by_name(conn, profile.name):
+        return found
+    uuid = str(uuid4()) if profile_queries.by_uuid(conn, profile.uuid) else profile.uuid
+    try:
+        conn.execute(profiles.insert(), asdict(profile) | {"uuid": uuid, "created_at": clock.now()})
+    except db_error.DBDuplicateEntry:
+        raise Stale from None  # another host's ledger has just brought it back
+    return put_profile(conn, profile)
+
+
+def put_arq(conn: sa.Connection, entry: LedgerBinding, profile: DeviceProfile) -> None:
+    """Make the binding's ARQ, in place of any unbound one with its UUID."""
+    binding = entry.binding
+    conn.execute(arqs.delete().where(arqs.c.uuid == binding.arq_uuid, arqs.c.binding_uuid.is_(None)))
+    row = {
+        "uuid": binding.arq_uuid,
+        "profile_id": profile.id,
+        "group_id": min(entry.group_id or 0, len(profile.groups) - 1),  # a profile of that name may have other groups
+        "project_id": binding.project_id,
+        "state": ArqState.BOUND.value,
+        "binding_uuid": binding.uuid,
+        "instance_uuid": binding.instance_uuid,
+        "created_at": entry.bound_at,
+        "updated_at": entry.bound_at,
+    }
+    conn.execute(arqs.insert(), row)
+
+
+def put_deployable(conn: sa.Connection, device_id: int, deployable: LedgerDeployable) -> int | None:
+    """Returns its id, or None if another device has its provider."""
+    c = deployables.c
+    if conn.scalar(sa.select(c.id).where((c.rp_uuid == deployable.rp_uuid) | (c.uuid == deployable.uuid))):
+        return None
+    row = {name: getattr(deployable, name) for name in deployable.__match_args__}
+    traits = frozenset(deployable.offer.traits)
+    ours = {"published_traits": traits.union(deployable.offer.extra_traits), "driver_traits": traits}
+    key = conn.execute(deployables.insert(), row | ours | {"device_id": device_id, "created_at": clock.now()})
+    assert key.inserted_primary_key
+    return int(key.inserted_primary_key.id)
+
+
+def _entries(conn: sa.Connection, select: sa.Executable, parameters: dict[str, int]) -> list[LedgerBinding]:
+    entries = []
+    for row in conn.execute(select, parameters):
+        binding = Binding(*row[: len(binding_queries.COLUMNS)])
+        handle = AttachHandle(
+            binding.uuid, binding.handle_type, row.handle_info, row.managed, row.stateful, row.numa_node
+        )
+        entries.append(LedgerBinding(binding, handle, row.driver, row.bound_at, row.profile_name, row.group_id))
+    return entries

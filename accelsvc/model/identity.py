@@ -1,0 +1,85 @@
+"""Which reported device is which stored one. A device is its hardware, and its address may change."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from accelsvc.model import pci
+from accelsvc.model.inventory import Device, Health
+
+
+class Evidence(Enum):
+    """Why two descriptions are taken for one device, the strongest first."""
+
+    SERIAL = auto()
+    LOCATION = auto()  # the same model in the same slot
+    ADDRESS = auto()  # the same model at the same address, where no slot is known
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    stored: int  # an index into the stored devices
+    evidence: Evidence
+
+
+_KEYS: dict[Evidence, Callable[[Device], Iterable[Hashable]]] = {
+    # Two vendors may use one serial number. A reflash may change even the vendor's id, but not the address.
+    Evidence.SERIAL: lambda d: [(serial, scope) for serial in d.serials for scope in (d.vendor_id, d.address)],
+    Evidence.LOCATION: lambda d: [(d.location, d.vendor_id, d.product_id)] if d.location else [],
+    Evidence.ADDRESS: lambda d: [d.identity],
+}
+
+
+def match(stored: Sequence[Device], reported: Sequence[Device]) -> dict[int, Match]:
+    """Pair reported devices, by their indexes, with stored ones. Each is used at most once."""
+    matches: dict[int, Match] = {}
+    # Of two stored devices that fit equally, the one that was there at the last report, and then the newer, is taken.
+    unmatched = sorted(range(len(stored)), key=lambda index: (stored[index].health is Health.MISSING, -index))
+    for evidence, keys in _KEYS.items():
+        candidates = defaultdict(list)
+        for index in unmatched:
+            for key in keys(stored[index]):
+                candidates[key].append(index)
+        taken = set()
+        for position, device in enumerate(reported):
+            fitting = (index for key in keys(device) for index in candidates[key] if index not in taken)
+            found = next((index for index in fitting if _is_believable(stored[index], device, evidence)), None)
+            if position not in matches and found is not None:
+                matches[position] = Match(found, evidence)
+                taken.add(found)
+        unmatched = [index for index in unmatched if index not in taken]
+    return matches
+
+
+def could_be(gone: Device, arrived: Device) -> bool:
+    """Whether a device that has appeared may be one that has gone, after a reflash or at another address."""
+    if not (pci.is_address(gone.address) and pci.is_address(arrived.address)) or _serials_differ(gone, arrived):
+        return False
+    return gone.vendor_id == arrived.vendor_id or gone.address == arrived.address or _in_one_slot(gone, arrived)
+
+
+def all_serials(old: Device, new: Device) -> tuple[str, ...]:
+    """Some can be read only while the device is on its own driver, so each kind is kept until it is read again."""
+    return tuple(sorted((_by_kind(old) | _by_kind(new)).values()))
+
+
+def _is_believable(old: Device, new: Device, evidence: Evidence) -> bool:
+    if evidence is Evidence.SERIAL:
+        return True
+    in_other_slot = bool(old.location and new.location) and not _in_one_slot(old, new)
+    return not (in_other_slot or _serials_differ(old, new))
+
+
+def _in_one_slot(one: Device, other: Device) -> bool:
+    return bool(one.location) and one.location == other.location
+
+
+def _serials_differ(one: Device, other: Device) -> bool:
+    ours, theirs = _by_kind(one), _by_kind(other)
+    shared_kinds = ours.keys() & theirs.keys()
+    return bool(shared_kinds) and all(ours[kind] != theirs[kind] for kind in shared_kinds)
+
+
+def _by_kind(device: Device) -> dict[str, str]:
+    return {serial.partition(":")[0]: serial for serial in device.serials}

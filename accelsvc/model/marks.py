@@ -1,0 +1,52 @@
+"""Marks that the conductor puts on a device. A marked device takes no new guest."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import StrEnum
+
+from accelsvc.model.inventory import Device, Health
+
+
+class MarkKind(StrEnum):
+    # Its health file named it and has since gone. A health file that does not name it lifts this too.
+    UNHEALTHY = "unhealthy"
+    # It may be a device that was marked or in use.
+    INHERITED = "inherited"
+    # It may be other hardware than its own guests had, so their handles are not served either.
+    UNIDENTIFIED = "unidentified"
+    # The database is older than its agent's ledger. Only taking the ledger back lifts this.
+    RESTORING = "restoring"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "MarkKind":
+        """A kind that only a later release knows counts as the strictest."""
+        return cls.UNIDENTIFIED
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """Stored as JSON, and kept in the agent's ledger."""
+
+    kind: MarkKind
+    reason: str
+
+
+RESTORING = Mark(MarkKind.RESTORING, "the database is older than its agent's ledger, and has not taken that back yet")
+
+
+def without(marks: Collection[Mark], *kinds: MarkKind) -> tuple[Mark, ...]:
+    return tuple(mark for mark in marks if mark.kind not in kinds)
+
+
+def merged(*groups: Collection[Mark]) -> tuple[Mark, ...]:
+    return tuple(dict.fromkeys(mark for group in groups for mark in group))
+
+
+def hides_handles(marks: Collection[Mark]) -> bool:
+    return any(mark.kind is MarkKind.UNIDENTIFIED for mark in marks)
+
+
+def health(facts: Device, marks: Collection[Mark]) -> Health:
+    if facts.health is not Health.OK or not marks:
+        return facts.health
+    return Health.UNHEALTHY if any(mark.kind is MarkKind.UNHEALTHY for mark in marks) else Health.BLOCKED
