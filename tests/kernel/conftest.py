@@ -1,16 +1,12 @@
 """One guest serves all tests, since Python is slow in it. Each test puts back what it changes."""
 
-import os
-import platform
-import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.kernel.guest import Guest, Service
+from tests.kernel.guest import Guest, Service, require_libvirt_bindings, require_machine
 
-TOOLS = ("qemu-system-x86_64", "busybox", "depmod", "gcc-12", "make", "xz", "apt-get")
 RULES = """
 version: 1
 devices:
@@ -27,20 +23,9 @@ devices:
 """
 
 
-def unavailable(reason):
-    (pytest.fail if os.environ.get("ACCELSVC_TESTS_REQUIRE_ALL") == "1" else pytest.skip)(reason)
-
-
 @pytest.fixture(scope="session")
 def guest():
-    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
-    if missing := [tool for tool in TOOLS if not shutil.which(tool, path=path)]:
-        unavailable(f"the emulated machine needs {', '.join(missing)}")
-    if (platform.freedesktop_os_release().get("VERSION_CODENAME"), platform.machine()) != (
-        "bookworm",
-        "x86_64",
-    ):
-        unavailable("the emulated machine is built from the packages of a Debian 12 host on amd64")
+    require_machine()
     machine = Guest()
     try:
         machine.run("modprobe -a mtty mdpy mbochs mtty_pci vfio-pci")
@@ -69,12 +54,11 @@ def nova_python():
     """A command that runs Python in the guest with both Nova and libvirt's bindings."""
     from tests.cloud import venv
 
-    if sys.version_info[:2] != (3, 11):
-        unavailable("Debian 12's libvirt bindings need Python 3.11")
+    require_libvirt_bindings()
     venv.install()
     script = "import nova.objects as o; o.register_all(); import nova.virt.libvirt.driver, nova.virt.fake"
     subprocess.run([venv.BIN / "python", "-c", script], check=True, capture_output=True)
-    return f"PYTHONPATH=/run/bindings {venv.BIN}/python"
+    return f"PYTHONPATH=/opt/libvirt-python {venv.BIN}/python"
 
 
 def warm_up():

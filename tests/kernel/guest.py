@@ -1,6 +1,8 @@
 """The emulated machine, and accelsvc-standalone in it."""
 
 import json
+import os
+import platform
 import shlex
 import subprocess
 import sys
@@ -8,23 +10,45 @@ import time
 import uuid
 from pathlib import Path
 
+from tests.support.servers import missing, program
 from tests.support.waiting import until
 
 MACHINE = Path(__file__).with_name("machine")
 CHECKOUT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+TOOLS = ("qemu-system-x86_64", "busybox", "depmod", "mkfs.ext4", "gcc-12", "make", "xz", "apt-get")
 API_PORT, PLACEMENT_PORT = 6666, 8778
 HOST = "guest"
 STATE = "/var/lib/accelsvc"
+AS_SERVICE_USER = f"HOME={STATE} setpriv --reuid accelsvc --regid accelsvc --clear-groups"
 # So that the timer cannot make up for a missed event.
 CONFIG = "[agent]\nreport_interval = 3600\n[conductor]\nhost_down_after = 7200\n"
 
 
+def require_machine(*more_tools):
+    """Skip, or fail, on a host that cannot run it."""
+    for tool in (*TOOLS, *more_tools):
+        program(tool, "/usr/sbin", "/sbin")
+    if platform.freedesktop_os_release().get("VERSION_CODENAME") != "bookworm" or platform.machine() != "x86_64":
+        missing("the emulated machine is built from the packages of a Debian 12 host on amd64")
+
+
+def require_libvirt_bindings():
+    if sys.version_info[:2] != (3, 11):
+        missing("Debian 12's libvirt bindings need Python 3.11")
+
+
 class Guest:
-    def __init__(self):
+    def __init__(self, **settings):
+        """`settings` are run-guest's variables."""
         relay = shlex.join([sys.executable, "-S", str(MACHINE / "relay.py")])
         self._qemu = subprocess.Popen(
-            [MACHINE / "run-guest", relay], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd="/"
+            [MACHINE / "run-guest", relay],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd="/",
+            env=os.environ | settings,
         )
         assert self._qemu.stdout.readline().strip() == "ready", "the guest did not boot"
 
@@ -52,23 +76,26 @@ class Guest:
         self._qemu.communicate("null\n", timeout=60)
 
 
-class Service:
-    """Runs as a user of its own, so that its clean-up goes through the shipped sudoers file."""
+def add_service_user(guest):
+    """accelsvc runs as a user of its own, so that its clean-up goes through the shipped sudoers file."""
+    sudoers = (CHECKOUT / "etc/accelsvc.sudoers").read_text().replace("/opt/accelsvc/bin", str(BIN))
+    above = {str(parent) for path in (CHECKOUT, BIN, Path(sys.base_prefix)) for parent in (path, *path.parents)}
+    guest.write("/etc/sudoers", sudoers)
+    guest.run(
+        f"useradd --system --home-dir {STATE} --create-home accelsvc; chmod o+rx {shlex.join(above)};"
+        "chown -R root: /usr/bin/sudo /usr/libexec/sudo /etc/sudo*; chmod 4755 /usr/bin/sudo"
+    )
 
+
+class Service:
     def __init__(self, guest):
         self._guest, self._pid = guest, None
-        sudoers = (CHECKOUT / "etc/accelsvc.sudoers").read_text().replace("/opt/accelsvc/bin", str(BIN))
-        above = {str(parent) for path in (CHECKOUT, BIN, Path(sys.base_prefix)) for parent in (path, *path.parents)}
-        guest.write("/etc/sudoers", sudoers)
+        add_service_user(guest)
         guest.write("/etc/accelsvc.conf", CONFIG)
-        guest.run(
-            f"useradd --system --home-dir {STATE} --create-home accelsvc; chmod o+rx {shlex.join(above)};"
-            "chown -R root: /usr/bin/sudo /usr/libexec/sudo /etc/sudo*; chmod 4755 /usr/bin/sudo"
-        )
 
     def start(self):
         self._pid = self._guest.run(
-            f"HOME={STATE} setpriv --reuid accelsvc --regid accelsvc --clear-groups {BIN}/accelsvc-standalone"
+            f"{AS_SERVICE_USER} {BIN}/accelsvc-standalone"
             f" --state-dir {STATE} --sysfs-root /sys --device-config /etc/devices.yaml --host {HOST}"
             " --config-file /etc/accelsvc.conf"
             f" --port {API_PORT} --placement-port {PLACEMENT_PORT} >>/run/log 2>&1 & echo $!"

@@ -94,7 +94,7 @@ def test_nova_makes_the_mdev_and_release_leaves_neither_it_nor_its_definition(gu
     service.shows(PARENT, 12)
     assert service.device(PARENT)["numa_node"] == 1
     arq = service.bind(PARENT, CUSTOM_MDEV=1)
-    guest.run("libvirtd -d; mkdir /run/bindings; cp /usr/lib/python3/dist-packages/libvirt*.{py,so} /run/bindings")
+    guest.run("libvirtd -d")
     made = guest.run(f"echo {shlex.quote(json.dumps([arq]))} | {nova_python} {MACHINE}/nova_attach.py")
     assert json.loads(made.splitlines()[-1]) == [arq["attach_handle_uuid"]]
     assert guest.run(f"readlink {directory(arq)}/mdev_type").endswith("/pci-2")
