@@ -9,13 +9,14 @@ with Cloud(Site("bench", 21100)).running(nova=False) as cloud:
 import contextlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from tests.cloud import glance, keystone, neutron, placement, venv
 from tests.cloud import nova as compute
 from tests.cloud.accelerator_client import AcceleratorClient
 from tests.cloud.accelerators import Accelsvc, Cyborg
 from tests.cloud.processes import Processes
-from tests.cloud.site import Site
+from tests.cloud.site import COMPUTES, Site
 from tests.cloud.storage import Storage
 from tests.support.client import Client
 
@@ -30,7 +31,7 @@ class Cloud:
         self.accelsvc, self.cyborg = Accelsvc(self), Cyborg(self)
         self._logins = {}
 
-    def up(self, nova=False):
+    def up(self, nova=False, computes=COMPUTES):
         """Start Keystone and Placement afresh, with Nova, Glance and Neutron or with the event sink."""
         venv.install()
         self.down()
@@ -41,7 +42,7 @@ class Cloud:
             self.storage.prepare()
             if nova:
                 self._together(keystone.start, compute.prepare, neutron.start, glance.start, placement.start)
-                self._together(compute.start, glance.populate, neutron.populate)
+                self._together(partial(compute.start, computes=computes), glance.populate, neutron.populate)
             else:
                 self._together(keystone.start, placement.start)
                 compute.start_event_sink(self)
@@ -56,8 +57,8 @@ class Cloud:
         self._logins.clear()
 
     @contextlib.contextmanager
-    def running(self, nova=False):
-        self.up(nova)
+    def running(self, nova=False, computes=COMPUTES):
+        self.up(nova, computes)
         try:
             yield self
         finally:

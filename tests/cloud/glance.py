@@ -29,7 +29,11 @@ def start(cloud):
 
 
 def populate(cloud):
+    upload(cloud, IMAGE, "blank", bytes(4096))
+
+
+def upload(cloud, image, name, content, properties=()):
     api = cloud.client("glance")
     formats = {"disk_format": "raw", "container_format": "bare"}
-    api.post("/v2/images", {"id": IMAGE, "name": "blank", "visibility": "public", **formats})
-    api.ok("PUT", f"/v2/images/{IMAGE}/file", bytes(4096), {"Content-Type": "application/octet-stream"})
+    api.post("/v2/images", {"id": image, "name": name, "visibility": "public", **formats, **dict(properties)})
+    api.ok("PUT", f"/v2/images/{image}/file", content, {"Content-Type": "application/octet-stream"})

@@ -7,10 +7,12 @@ from tests.cloud import glance, nova
 from tests.cloud.waiting import until
 
 # A server stays so until someone acts on it.
-AT_REST = ("ACTIVE", "ERROR", "SHUTOFF", "SHELVED_OFFLOADED")
+AT_REST = ("ACTIVE", "ERROR", "SHUTOFF", "RESCUE", "SHELVED_OFFLOADED")
 
 
 class Servers:
+    seconds = 120  # for Nova to finish an action
+
     def __init__(self, cloud, user="demo"):
         self._cloud = cloud
         self._nova, self._admin = cloud.client("nova", user), cloud.client("nova")
@@ -20,9 +22,11 @@ class Servers:
         return self.flavor_for(self._cloud.accelerator().new_profile(*groups))
 
     def flavor_for(self, profile):
+        return self.flavor_with({"accel:device_profile": profile})
+
+    def flavor_with(self, specs):
         flavor = nova.FLAVOR | dict.fromkeys(("id", "name"), uuid.uuid4().hex)
         self._admin.post("/flavors", {"flavor": flavor})
-        specs = {"accel:device_profile": profile}
         self._admin.post(f"/flavors/{flavor['id']}/os-extra_specs", {"extra_specs": specs})
         return flavor["id"]
 
@@ -50,7 +54,7 @@ class Servers:
     def delete(self, server):
         """Return once Nova has also freed the allocation, which it does last."""
         self._nova.delete(f"/servers/{server}")
-        until("the server to go", lambda: self._admin.request("GET", f"/servers/{server}").status == 404)
+        until("the server to go", lambda: self._admin.request("GET", f"/servers/{server}").status == 404, self.seconds)
         until("the allocation to go", lambda: not self.allocations(server))
 
     def delete_all(self):
@@ -97,5 +101,5 @@ class Servers:
             now = self.show(server)
             return now["status"] in AT_REST and not now["OS-EXT-STS:task_state"] and now
 
-        found = until(f"server {server} to come to rest", at_rest)
+        found = until(f"server {server} to come to rest", at_rest, self.seconds)
         assert found["status"] == expect, found.get("fault")
