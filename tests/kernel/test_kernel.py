@@ -61,7 +61,8 @@ def test_sriov_is_followed(guest, service):
     guest.run(f"echo 0 >{PCI}/{PF}/sriov_drivers_autoprobe; echo 3 >{PCI}/{PF}/sriov_numvfs")
     service.shows(PF, 3)
     arq = service.bind(PF, CUSTOM_PCI=1)
-    assert arq["attach_handle_info"] == {"domain": "0000", "bus": "01", "device": "00", "function": "1"}
+    address = {"domain": "0000", "bus": "01", "device": "00", "function": "1"}
+    assert arq["attach_handle_info"] == address | {"managed": True, "stateful": True, "numa_node": None}
     service.release(arq)
     guest.run(f"echo 0 >{PCI}/{PF}/sriov_numvfs")
     until(lambda: service.device(PF)["health"] == "not_ready")
