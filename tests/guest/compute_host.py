@@ -1,11 +1,10 @@
 """The emulated machine as a compute host of the cloud: libvirtd, nova-compute and the agent run in it."""
 
-import sys
 from urllib.parse import urlsplit
 
 from tests.cloud import nova, venv
 from tests.cloud.waiting import until
-from tests.kernel.guest import AS_SERVICE_USER, BIN, CHECKOUT, HOST, STATE, Guest, add_service_user
+from tests.kernel.guest import AS_SERVICE_USER, BIN, CHECKOUT, HOST, STATE, Guest, add_service_user, compile_outside
 from tests.support.processes import ProgramFailed, run
 
 SECONDS = 600  # for any one step, with room for a busy host
@@ -42,7 +41,7 @@ class ComputeHost:
 
     def install(self):
         """The first boot, with stock Nova."""
-        _compile_outside()
+        compile_outside(venv.ROOT / "lib")
         self._power_on()
         add_service_user(self.machine)
         self.machine.run("mkdir -p /var/lib/nova/instances")
@@ -169,10 +168,3 @@ def _nova_options(driver):
         "nova_sys_admin": {"helper_command": f"{venv.BIN}/privsep-helper --config-file {NOVA_CONF}"},
         "oslo_concurrency": {"lock_path": "/var/lib/nova/locks"},
     }
-
-
-def _compile_outside():
-    """Python compiles very slowly in the machine."""
-    run(sys.executable, "-m", "compileall", "-q", CHECKOUT / "accelsvc")
-    # Some packages have files that are not meant to compile, so the status says nothing.
-    run(venv.BIN / "python", "-m", "compileall", "-qq", "-j0", "-x", "/tests/", venv.ROOT / "lib", check=False)

@@ -1,11 +1,8 @@
 """One guest serves all tests, since Python is slow in it. Each test puts back what it changes."""
 
-import subprocess
-import sys
-
 import pytest
 
-from tests.kernel.guest import Guest, Service, require_libvirt_bindings, require_machine
+from tests.kernel.guest import Guest, Service, compile_outside, require_libvirt_bindings, require_machine
 
 RULES = """
 version: 1
@@ -36,7 +33,6 @@ def guest():
 
 @pytest.fixture(scope="session")
 def running(guest):
-    warm_up()
     guest.write("/etc/devices.yaml", RULES)
     service = Service(guest)
     service.start()
@@ -56,12 +52,5 @@ def nova_python():
 
     require_libvirt_bindings()
     venv.install()
-    script = "import nova.objects as o; o.register_all(); import nova.virt.libvirt.driver, nova.virt.fake"
-    subprocess.run([venv.BIN / "python", "-c", script], check=True, capture_output=True)
+    compile_outside(venv.ROOT / "lib")
     return f"PYTHONPATH=/opt/libvirt-python {venv.BIN}/python"
-
-
-def warm_up():
-    """The guest cannot save compiled modules, and compiles very slowly."""
-    script = "import accelsvc.cmd.standalone, accelsvc.drivers.privileged, placement.deploy"
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -10,6 +10,7 @@ import time
 import uuid
 from pathlib import Path
 
+from tests.support.processes import run
 from tests.support.servers import missing, program
 from tests.support.waiting import until
 
@@ -38,9 +39,15 @@ def require_libvirt_bindings():
         missing("Debian 12's libvirt bindings need Python 3.11")
 
 
+def compile_outside(folder):
+    """Python compiles very slowly in the machine. Some packages have files that are not meant to compile."""
+    run(sys.executable, "-m", "compileall", "-qq", "-j0", "-x", "/tests/", folder, check=False)
+
+
 class Guest:
     def __init__(self, **settings):
         """`settings` are run-guest's variables."""
+        compile_outside(CHECKOUT / "accelsvc")
         relay = shlex.join([sys.executable, "-S", str(MACHINE / "relay.py")])
         self._qemu = subprocess.Popen(
             [MACHINE / "run-guest", relay],
