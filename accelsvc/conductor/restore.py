@@ -25,8 +25,7 @@ LOG = logging.getLogger(__name__)
 def take_back(conn: sa.Connection, host: ReportState, ledger: Ledger) -> None:
     """The caller has locked the host, and goes on to store the report that came with the ledger."""
     devices.lock_of_host(conn, host.id)
-    if host.disabled is None and ledger.disabled is not None:
-        reports.restore_drain(conn, host.id, ledger.disabled)
+    reports.restore_host(conn, host, ledger)
     stored = {device.uuid: device for device in devices.of_host(conn, host.id)}
     ended = set(ledger.ended)
     _end(conn, [binding for device in stored.values() for binding in device.bindings if binding.uuid in ended])

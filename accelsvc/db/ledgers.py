@@ -52,6 +52,7 @@ def read(conn: sa.Connection, host: ReportState, generation: int) -> Ledger:
         generation=generation,
         stamp=host.ledger_stamp,
         disabled=host.disabled,
+        root_uuid=host.root_uuid,
         devices=tuple(
             LedgerDevice(
                 uuid=row.uuid,

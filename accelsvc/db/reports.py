@@ -15,6 +15,7 @@ from accelsvc.db.tables import devices, hosts
 from accelsvc.model import marks
 from accelsvc.model.host import Host, ReportState, Sender
 from accelsvc.model.inventory import HostReport
+from accelsvc.model.ledger import Ledger
 
 c = hosts.c
 _OWN = devices.c.host_id == c.id
@@ -80,8 +81,10 @@ def close_for_restore(conn: sa.Connection, host_id: int) -> None:
             device_queries.set_facts(conn, device, device.facts, device.replaced, (*device.marks, marks.RESTORING))
 
 
-def restore_drain(conn: sa.Connection, host_id: int, reason: str) -> None:
-    conn.execute(UPDATE, {"host": host_id, "disabled": reason})
+def restore_host(conn: sa.Connection, host: ReportState, ledger: Ledger) -> None:
+    """Fill in from the ledger what the host's row lacks."""
+    disabled = ledger.disabled if host.disabled is None else host.disabled
+    conn.execute(UPDATE, {"host": host.id, "disabled": disabled, "root_uuid": host.root_uuid or ledger.root_uuid})
 
 
 def note_duplicate_agent(conn: sa.Connection, host_id: int) -> None:

@@ -26,6 +26,7 @@ class ReportState(Struct, frozen=True):
     last_seen_at: datetime | None
     deleted: bool
     disabled: str | None
+    root_uuid: str | None
     root_traits: frozenset[str] | None  # as in `Host`
     # Of its devices. Every change to their bindings and marks raises a revision, and an id is never used twice.
     sum_of_revisions: int | None
@@ -33,7 +34,7 @@ class ReportState(Struct, frozen=True):
 
     @property
     def ledger_stamp(self) -> str:
-        return f"{self.sum_of_revisions or 0:.0f} {self.sum_of_ids or 0:.0f} {self.disabled!r}"
+        return f"{self.sum_of_revisions or 0:.0f} {self.sum_of_ids or 0:.0f} {self.root_uuid} {self.disabled!r}"
 
 
 @dataclass(frozen=True, slots=True)

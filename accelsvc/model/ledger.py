@@ -63,6 +63,7 @@ class Ledger:
     generation: int
     stamp: str  # changes whenever the contents do
     disabled: str | None = None  # the host's
+    root_uuid: str | None = None  # of its root provider, which its names may no longer lead to
     devices: tuple[LedgerDevice, ...] = ()
     profiles: tuple[LedgerProfile, ...] = ()
     # The UUIDs of bindings that were in an earlier ledger and are not in this one. The agent adds these.

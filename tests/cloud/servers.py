@@ -30,14 +30,16 @@ class Servers:
         self._admin.post(f"/flavors/{flavor['id']}/os-extra_specs", {"extra_specs": specs})
         return flavor["id"]
 
-    def boot(self, flavor, expect="ACTIVE"):
+    def boot(self, flavor, expect="ACTIVE", network=None):
         """Return the new server's id. Nova fails a build that has accelerators and no network request."""
-        network = self._cloud.client("neutron").get("/v2.0/networks?shared=true")["networks"][0]["id"]
+        network = network or {
+            "uuid": self._cloud.client("neutron").get("/v2.0/networks?shared=true")["networks"][0]["id"]
+        }
         server = {
             "name": "guest",
             "flavorRef": flavor,
             "imageRef": glance.IMAGE,
-            "networks": [{"uuid": network}],
+            "networks": [network],
         }
         created = self._nova.post("/servers", {"server": server})["server"]["id"]
         self._settle(created, expect)

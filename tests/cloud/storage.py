@@ -1,6 +1,7 @@
 """One cloud's databases and virtual hosts, on the machine's own MariaDB and RabbitMQ."""
 
 from tests.cloud.site import PASSWORD
+from tests.support.processes import run
 from tests.support.servers import MARIADB, RABBITMQ
 
 
@@ -36,6 +37,17 @@ class Storage:
         """The rows of one statement as text: a line for each, with tabs between its values."""
         rows = MARIADB.sql(statement, database=database and self._prefix + database)
         return "".join("\t".join(map(str, row)) + "\n" for row in rows)
+
+    def dump(self, database, file):
+        run("mariadb-dump", "--single-transaction", f"--result-file={file}", *self._login(database))
+
+    def load(self, database, file):
+        run("mariadb", f"--execute=source {file}", *self._login(database))
+
+    def _login(self, database):
+        server = MARIADB.admin_url
+        account = (f"--user={self._prefix}user", f"--password={PASSWORD}")
+        return f"--host={server.host}", f"--port={server.port or 3306}", *account, self._prefix + database
 
     def new_database(self, name):
         """Make it anew, and return its URL."""

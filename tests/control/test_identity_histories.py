@@ -154,7 +154,7 @@ class World:
 
     def rename(self, _):
         self.host.restart(name=f"host-{self.choose.getrandbits(48):x}")
-        assert self.host.beat().refusal is None
+        assert self.host.report(*self.devices(), root_names=(self.host.name,)).refusal is None
 
     def restart_with_a_broken_file(self, card):
         """At worst it has no good rules to go on with, and sees only which PCI functions there are."""
@@ -172,7 +172,7 @@ class World:
         self.choose.choice([*self.backups, self.rig.empty])()
         self.backups.clear()
         self.host.restart()
-        self.host.report(*self.devices(), root_names=(self.host.hostname,))
+        self.host.beat()
         self.profile = self.rig.admin.profile(PCI)
 
     def check_handles(self):

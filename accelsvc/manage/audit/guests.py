@@ -93,7 +93,8 @@ def _remedy_without_arq(found: Verdict | None, server: Server | None, is_pool: b
     if found is Verdict.HERE:
         return (
             "It runs without the device. If its flavor asks for the class with a bare `resources:`, set another "
-            "resource_class in devices.yaml. If it has a device profile, shelve and unshelve it."
+            "resource_class in devices.yaml. If it has a device profile, replace it: Nova cannot start or shelve a "
+            "server that has no ARQs."
         )
     if found is Verdict.MOVED:
         return (

@@ -63,7 +63,7 @@ def sort_out(
             if arq.instance_uuid:
                 report.notes.append(
                     f"ARQ {arq.uuid} was {arq.state} without a handle, and is now unbound. If server "
-                    f"{arq.instance_uuid} exists, it runs without that device: shelve and unshelve it"
+                    f"{arq.instance_uuid} exists, it runs without that device: replace it"
                 )
             unbound.append(arq)
     return guests, unbound
