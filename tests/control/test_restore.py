@@ -137,6 +137,7 @@ def test_a_hosts_drain_comes_back(host):
 
 
 def test_a_ledger_is_sent_only_when_it_has_changed_and_a_damaged_one_is_replaced(host):
+    assert host.beat().ledger.root_uuid == host.root
     assert host.beat().ledger is None
     host.boot(PCI)
     assert host.beat().ledger

@@ -69,7 +69,7 @@ def _restart(bench, lone, case, version):
 
 def _watch_conductor(bench):
     conductor = bench.process("accelsvc-conductor-0")
-    cpu, calls, turns = sum(conductor.cpu_times()[:2]), len(bench.placement_calls()), _turns(bench)
+    cpu, calls, reports = sum(conductor.cpu_times()[:2]), len(bench.placement_calls()), _reports(bench)
     time.sleep(WATCH_SECONDS)
     made = bench.placement_calls()[calls:]
     overdue = "SELECT COUNT(*) FROM hosts WHERE verify_at < UTC_TIMESTAMP() - INTERVAL 5 SECOND"
@@ -77,7 +77,7 @@ def _watch_conductor(bench):
         f"One conductor, {bench.seeded:,} hosts, for {WATCH_SECONDS} s",
         cores=(sum(conductor.cpu_times()[:2]) - cpu) / WATCH_SECONDS,
         rss_mb=conductor.memory_info().rss // 2**20,
-        reports_a_second=(_turns(bench) - turns) / WATCH_SECONDS,
+        reports_a_second=(_reports(bench) - reports) / WATCH_SECONDS,
         verified_a_second=sum("in_tree" in call for call in made) / WATCH_SECONDS,
         placement_writes=sum('"GET ' not in call for call in made),
         overdue=bench.scalar(overdue),
@@ -85,8 +85,8 @@ def _watch_conductor(bench):
     )
 
 
-def _turns(bench):
-    return int(bench.scalar("SELECT SUM(turn) FROM hosts"))
+def _reports(bench):
+    return int(bench.scalar("SELECT SUM(report_generation) FROM hosts"))
 
 
 def _silent_for(bench, seconds):
