@@ -221,7 +221,7 @@ def test_a_commit_without_an_answer_is_not_repeated(db, backend):
 def test_a_server_that_is_down_is_an_outage(open_database, url, how):
     db = open_database(connection=sa.make_url(url).set(host="127.0.0.1", port=servers.free_port(), password=None))
     with pytest.raises(Unavailable, match="not answering"):
-        getattr(db, how)(schema.ping)
+        getattr(db, how)(schema.revision)
 
 
 @pytest.mark.parametrize(("how", "expected"), [("run", {}), ("transact", {"Com_commit": 1})])

@@ -40,7 +40,7 @@ def test_sigterm_lets_the_api_finish_a_bind(cloud, host):
 
 
 def test_sigterm_lets_the_conductor_finish_a_report(cloud, host):
-    waiting = "SELECT 1 FROM information_schema.processlist WHERE info LIKE 'UPDATE hosts SET machine%'"
+    waiting = "SELECT 1 FROM information_schema.processlist WHERE info LIKE 'UPDATE hosts SET %report_generation%'"
     with cloud.database.connect() as conn:
         conn.exec_driver_sql("BEGIN")
         conn.exec_driver_sql("SELECT id FROM accelsvc.hosts WHERE name = %s FOR UPDATE", (host.name,))
