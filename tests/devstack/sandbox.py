@@ -36,6 +36,7 @@ class Sandbox:
         for folder in ("apache", "nova", "sys/bus/pci/devices"):
             (root / folder).mkdir(parents=True)
         write_script(self.dest / "requirements/.venv/bin/edit-constraints", "true")
+        (self.dest / "requirements/global-requirements.txt").write_text("python-cyborgclient\n")
 
     def configure(self, sample="local.conf", more="", **settings):
         """Write local.conf: the sample, then `settings`, then the meta-sections in `more`."""
@@ -76,6 +77,10 @@ class Sandbox:
 
     def log(self, name):
         return (self.root / f"{name}.log").read_text().splitlines()
+
+    def record_pip(self):
+        """With OFFLINE=False, what devstack would install goes to the log "pip"."""
+        write_script(self.dest / "data/venv/bin/pip", f"echo >> {self.root / 'pip.log'}")
 
     def units(self):
         return {path.name: read_ini(path)["Service"] for path in self.root.glob("systemd/*")}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.devstack.sandbox import read_ini, write_script
+from tests.devstack.sandbox import read_ini
 
 OURS, STOCK = "accelsvc.LibvirtDriver", "libvirt.LibvirtDriver"
 
@@ -68,7 +68,7 @@ def test_another_hypervisor_keeps_its_driver(sandbox):
     ],
 )
 def test_only_a_libvirt_compute_installs_the_driver(sandbox, sample, settings, installed):
-    write_script(sandbox.dest / "data/venv/bin/pip", f"echo >> {sandbox.root / 'pip.log'}")
+    sandbox.record_pip()
     sandbox.configure(sample, OFFLINE=False, **settings)
     sandbox.run("install")
 

@@ -5,7 +5,7 @@ import socket
 import pytest
 import yaml
 
-from tests.devstack.sandbox import PROJECT, read_ini
+from tests.devstack.sandbox import PROJECT, read_ini, write_script
 
 CONFIGURE = ("pre-install", "install", "post-config")
 
@@ -32,6 +32,16 @@ def test_the_api_has_as_many_threads_as_in_the_uwsgi_sample(sandbox):
 
     sample = read_ini(PROJECT / "etc/uwsgi/accelsvc-uwsgi.ini")["uwsgi"]
     assert read_ini(sandbox.etc / "accelsvc-uwsgi.ini")["uwsgi"]["threads"] == sample["threads"]
+
+
+@pytest.mark.parametrize(("commands", "installed"), [("", True), ("accelerator arq list", False)])
+def test_cyborgs_client_is_installed_only_if_the_stock_commands_are_missing(sandbox, commands, installed):
+    client = write_script(sandbox.root / "client/openstack", f"echo {commands}")
+    sandbox.record_pip()
+    sandbox.configure(OFFLINE=False, ACCELSVC_BIN_DIR=client.parent)
+    sandbox.run("install")
+
+    assert any(line.endswith(" python-cyborgclient") for line in sandbox.log("pip")) is installed
 
 
 def test_every_nova_conductor_sends_a_service_token(sandbox):

@@ -91,8 +91,9 @@ def test_the_services_run_from_what_the_plugin_wrote(sandbox, cloud):
     # The driver is where devstack's Nova would look for it.
     cloud.processes.run(sandbox.dest / "data/venv/bin/python", "-I", "-c", "import accelsvc_nova")
 
-    # The stock command finds the API through the catalog.
-    until("the fake device", lambda: "FPGA" in cloud.openstack("accelerator", "device", "list"))
+    # The client that the plugin installed has the stock command, and finds the API through the catalog.
+    command = (sandbox.dest / "data/venv/bin/openstack", "accelerator", "device", "list")
+    until("the fake device", lambda: "FPGA" in cloud.processes.run(*command, **keystone.openrc(SITE, "admin")))
     url = f"{SITE.url('accelerator')}/accelerator"
     (deployable,) = cloud.accelerator(url=url).get("/deployables")["deployables"]
     assert deployable["links"][0]["href"] == f"{url}/v2/deployables/{deployable['uuid']}"
