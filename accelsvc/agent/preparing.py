@@ -7,12 +7,13 @@ Only the reply to a second such report is believed, as a bind may have raced wit
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from accelsvc.agent.tasks import Job, Runner, Task
+from accelsvc.agent.vf_counts import VfChange
 from accelsvc.common.backoff import Backoff
-from accelsvc.drivers.base import UNPREPARED, Driver
+from accelsvc.drivers.base import UNPREPARED, Driver, Host
 from accelsvc.model.inventory import BlockedCode, Device, Health
 from accelsvc.rpc.wire import Reply
 
@@ -27,13 +28,15 @@ class _Circumstances:
     device: Device
     held: bool
     wanted: bool
+    vfs: int | None = None  # how many it is to get, before anything else is prepared
 
 
 @dataclass(slots=True)
 class _Waiting:
-    """A device that has unprepared places, or on which a job is running."""
+    """A device that has unprepared places or the wrong number of VFs, or on which a job is running."""
 
     device: Device  # as last scanned
+    vf_change: VfChange | None = None
     last: _Circumstances | None = None  # of the running job, or else of the last reply
     job: Job | None = None
     closed: bool = False  # all its places are reported as blocked
@@ -46,13 +49,18 @@ class _Waiting:
 class Preparer:
     """In each round call `collect`, scan, call `withhold`, report, and call `advance`."""
 
-    def __init__(self, runner: Runner, driver: Callable[[str], Driver]) -> None:
-        self._runner, self._driver = runner, driver
+    def __init__(self, host: Host, runner: Runner, driver: Callable[[str], Driver]) -> None:
+        self._host, self._runner, self._driver = host, runner, driver
         self._waiting: dict[str, _Waiting] = {}  # replaced, never changed, so any thread may read it
 
     @property
     def is_waiting(self) -> bool:
         return bool(self._waiting)
+
+    @property
+    def is_at_work(self) -> bool:
+        """Whether a job is running, or is about to start."""
+        return any(waiting.job or waiting.closed for waiting in self._waiting.values())
 
     @property
     def pause(self) -> float:
@@ -67,13 +75,13 @@ class Preparer:
                 waiting.error, waiting.job, waiting.closed = waiting.job.error, None, False
                 _postpone(waiting)
 
-    def withhold(self, devices: Iterable[Device]) -> list[Device]:
+    def withhold(self, devices: Iterable[Device], vf_changes: Mapping[str, VfChange]) -> list[Device]:
         """The scanned devices as they are to be reported."""
         reported, still = [], {address: waiting for address, waiting in self._waiting.items() if waiting.job}
         for device in devices:
-            if _unprepared(device) or device.address in still:
+            if _unprepared(device) or device.address in vf_changes or device.address in still:
                 waiting = still[device.address] = self._waiting.get(device.address) or _Waiting(device)
-                waiting.device = device
+                waiting.device, waiting.vf_change = device, vf_changes.get(device.address)
                 reported.append(_as_reported(waiting))
                 if not all(place.blocked for place in reported[-1].places):
                     waiting.closed_reports = -1  # this report does not count
@@ -82,13 +90,13 @@ class Preparer:
         self._waiting = still
         return reported
 
-    def advance(self, reply: Reply) -> None:
+    def advance(self, reply: Reply, held_places: Collection[str]) -> None:
         """Start what is due. `reply` accepted the whole inventory that `withhold` last gave."""
         held = {*reply.held, *(cleanup.address for cleanup in reply.cleanups)}
         for address, waiting in self._waiting.items():
             waiting.closed_reports += 1
-            device = waiting.device
-            now = _Circumstances(device, address in held, _is_wanted(device, address in held, reply))
+            is_held = address in held or not _keys(waiting).isdisjoint(held_places)
+            now = _circumstances(waiting, is_held, held_places, reply)
             if waiting.job:
                 if now != waiting.last:
                     waiting.job.cancelled.set()  # it may not have had its turn yet
@@ -120,6 +128,8 @@ class Preparer:
             if self._driver(now.device.driver).prepare(now.device, now.held):
                 waiting.attempts = 0
 
+        if waiting.vf_change and now.vfs is not None:
+            return waiting.vf_change.task(self._host, now.vfs)
         return Task(now.device.address, f"prepare {now.device.address}", attempt, exclusive=True, retried=False)
 
 
@@ -130,6 +140,26 @@ def _postpone(waiting: _Waiting) -> None:
 
 def _unprepared(device: Device) -> set[str]:
     return {place.key for place in device.places if place.blocked_code is BlockedCode.UNPREPARED}
+
+
+def _keys(waiting: _Waiting) -> set[str]:
+    """All that a binding of the device could hold."""
+    change = waiting.vf_change
+    vfs = (*change.enabled, *(change.before or ())) if change else ()
+    return {waiting.device.address, *(place.key for place in waiting.device.places), *vfs}
+
+
+def _circumstances(waiting: _Waiting, held: bool, held_places: Collection[str], reply: Reply) -> _Circumstances:
+    device, change = waiting.device, waiting.vf_change
+    if change and held and (count := change.to_restore(held_places)):
+        return _Circumstances(device, held, True, count)
+    if change and not held:
+        is_set_aside = change.is_excluded or device.health is Health.UNHEALTHY
+        return _Circumstances(device, held, not is_set_aside, change.wanted)
+    # A guest that holds the card itself, from before its rule changed, has all that is on it.
+    is_held_whole = device.address in held_places and all(place.key != device.address for place in device.places)
+    wanted = bool(_unprepared(device)) and not is_held_whole and _is_wanted(device, held, reply)
+    return _Circumstances(device, held, wanted)
 
 
 def _is_wanted(device: Device, held: bool, reply: Reply) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from accelsvc.agent import selection
+from accelsvc.agent import selection, vf_counts
 from accelsvc.agent.selection import Choice
 from accelsvc.drivers import registry
 from accelsvc.drivers.base import UNPREPARED, Candidate, Driver, Host, Misconfigured
@@ -26,6 +26,7 @@ LOG = logging.getLogger(__name__)
 class Scan:
     devices: list[Device] = field(default_factory=list)
     rules: dict[str, Rule] = field(default_factory=dict)  # the rule that took or excluded each device, by its address
+    vf_changes: dict[str, vf_counts.VfChange] = field(default_factory=dict)  # by address
     problems: list[str] = field(default_factory=list)
     failed_drivers: list[str] = field(default_factory=list)
     failed_addresses: list[str] = field(default_factory=list)
@@ -120,6 +121,8 @@ class Scanner:
             device = replace(device, health=Health.BLOCKED, reason=reasons[choice.address])
         elif choice.address.lower() in marks:
             device = replace(device, health=Health.UNHEALTHY, reason=marks[choice.address.lower()])
+        if change := scan.vf_changes.get(choice.address):
+            device = change.applied_to(device)
         reasons |= {p.key: f"unhealthy: {marks[p.key.lower()]}" for p in device.places if p.key.lower() in marks}
         reasons.pop(choice.address, None)
         scan.devices.append(replace(_block_places(device, reasons), health_mark=_health_mark(device, marks)))
@@ -136,7 +139,10 @@ class Scanner:
         if rule is None:
             return driver.identify(choice.address)
         try:
+            change = vf_counts.pending(self._host, choice)
             device = driver.describe(choice.address, choice.selected, rule)
+            if change:
+                scan.vf_changes[choice.address] = change
         except Misconfigured as error:
             if choice.address not in choice.excluded:
                 scan.problems.append(f"rule {rule.number} does not suit {choice.address}: {error}")

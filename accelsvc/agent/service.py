@@ -4,6 +4,7 @@ import logging
 import random
 import socket
 import threading
+import time
 from pathlib import Path
 
 from oslo_config import cfg
@@ -14,16 +15,19 @@ from accelsvc.agent.files import HealthFile, RulesFile
 from accelsvc.agent.memory import HostMemory
 from accelsvc.agent.preparing import Preparer
 from accelsvc.agent.reporting import RETRY, Reporter
+from accelsvc.agent.restoring import Restorer, lacks_held_places
 from accelsvc.agent.scanning import Scan, Scanner
 from accelsvc.agent.tasks import Assignments, Runner, Task
 from accelsvc.common.service import Loop
 from accelsvc.drivers.base import Host
+from accelsvc.drivers.shared.card_notes import CardNotes
 from accelsvc.model.errors import Unavailable
 from accelsvc.model.inventory import Cleanup, Device, HostReport
 from accelsvc.rpc import wire
 
 LOG = logging.getLogger(__name__)
 _MAX_PROBLEMS = 50
+_LONGEST_RESTORE = 60  # seconds for which the first report waits for the hardware to be restored
 
 
 class Agent:
@@ -35,7 +39,10 @@ class Agent:
         self._memory = HostMemory(Path(conf.agent.state_dir))
         self._reporter = Reporter(conf.host, boot_id, conductor, self._memory)
         runner = Runner(self.wake)
-        self._assignments, self._preparer = Assignments(runner), Preparer(runner, self._scanner.driver)
+        self._assignments, self._preparer = Assignments(runner), Preparer(self._host, runner, self._scanner.driver)
+        self._restorer = Restorer(self._host, runner, self._scanner.driver)
+        self._is_alone = False  # the last report reached no conductor
+        self.ready = threading.Event()  # the hardware is prepared, and a conductor has accepted a report of it
         self._rules, self._health = RulesFile(), HealthFile()
         self._rules_watch = watching.FileWatch(lambda: conf.agent.device_config)
         self._health_watch = watching.FileWatch(lambda: conf.agent.health_file)
@@ -83,7 +90,30 @@ class Agent:
                 self._health = self._health.reread(self._conf.agent.health_file)
                 self.wake()
 
+    def _restore_at_start(self) -> None:
+        """Before the first report, which may wait long for a broker, and should not call every card not ready."""
+        deadline = time.monotonic() + _LONGEST_RESTORE
+        while not self._stopping.is_set() and time.monotonic() < deadline:
+            self._woken.clear()
+            held_places = self._memory.held_places()
+            if held_places is None or not self._restorer.advance(self._scan(self._rules, self._health), held_places):
+                return
+            self._woken.wait(1)
+
+    def _scan(self, rules: RulesFile, health: HealthFile) -> Scan:
+        scan = self._scanner.scan(rules.rules, health.reasons)
+        try:
+            if CardNotes(self._host.state_dir).follow(self._host.sysfs, scan.devices):
+                return self._scanner.scan(rules.rules, health.reasons)
+        except OSError as error:
+            scan.problems.append(f"cannot keep notes of the cards' VFs: {error}")
+        return scan
+
     def _run(self) -> None:
+        try:
+            self._restore_at_start()
+        except Exception:
+            LOG.exception("Cannot restore the hardware")
         # Not in `start`, as it may wait for DNS. Like libvirt, ignore "localhost", which every machine would share.
         fqdn = socket.getfqdn()
         self._fqdn = self._conf.host if fqdn.startswith("localhost") else fqdn
@@ -94,6 +124,7 @@ class Agent:
             try:
                 accepted = self._round()
             except Unavailable as error:
+                self._is_alone = True
                 LOG.warning("Cannot report: %s", error)
             except Exception:
                 LOG.exception("Cannot report")
@@ -108,12 +139,15 @@ class Agent:
         # Results are taken before the scan, so that the inventory shows what the tasks did.
         results, rules, health = self._assignments.results(), self._rules, self._health
         self._preparer.collect()
-        scan = self._scanner.scan(rules.rules, health.reasons)
-        scan.devices = self._preparer.withhold(scan.devices)
+        scan = self._scan(rules, health)
+        if self._is_alone and (remembered := self._memory.held_places()) is not None:
+            self._restorer.advance(scan, remembered)
+        scan.devices = self._preparer.withhold(scan.devices, scan.vf_changes)
         inventory = self._inventory(scan, rules, health)
         self._log_changes(inventory)
         # Only the reply to a whole inventory says which devices are held.
         reply = self._reporter.report(inventory, results, self._conf.agent.report_interval, self._preparer.is_waiting)
+        self._is_alone = False
         if reply.refusal or self._stopping.is_set():
             self._cancel_tasks()
             if reply.refusal:
@@ -121,7 +155,10 @@ class Agent:
             return False
         unseen = {c.uuid for c in reply.cleanups if inventory.is_silent_on(Device(c.driver, c.address))}
         self._assignments.update({c.uuid: self._cleaning(c) for c in reply.cleanups}, results, unseen)
-        self._preparer.advance(reply)
+        held_places = {*reply.held_places, *(c.place for c in reply.cleanups), *(self._memory.held_places() or ())}
+        self._preparer.advance(reply, held_places)
+        if not (self._preparer.is_at_work or lacks_held_places(scan.devices, held_places)):
+            self.ready.set()
         return True
 
     def _cleaning(self, cleanup: Cleanup) -> Task:

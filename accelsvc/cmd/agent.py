@@ -1,9 +1,11 @@
 """accelsvc-agent"""
 
 import hashlib
+import logging
 import os
 import socket
 import sys
+import threading
 
 from oslo_config import cfg
 
@@ -11,6 +13,9 @@ from accelsvc.agent.service import Agent
 from accelsvc.common import config, service
 from accelsvc.model.errors import Conflict
 from accelsvc.rpc.transport import Bus
+
+LOG = logging.getLogger(__name__)
+READY_AFTER = 120  # seconds at most; the unit's TimeoutStartSec is longer
 
 
 @service.command
@@ -26,6 +31,7 @@ def main() -> None:
         agent.start()
         # A wake-up may have been lost while nobody listened.
         bus.agent_listener(agent.wake).start(on_failure=signals.fail, on_listening=agent.wake)
+        threading.Thread(target=announce_ready, args=(agent,), name="ready", daemon=True).start()
         try:
             signals.wait(agent.reload)
         finally:
@@ -44,3 +50,14 @@ def _claim_host(conf: cfg.ConfigOpts) -> socket.socket:
     except OSError:
         raise Conflict(f"another agent for the host {conf.host} already runs on this machine") from None
     return lock
+
+
+def announce_ready(agent: Agent) -> None:
+    """Tell systemd, which holds nova-compute back until then."""
+    if agent.ready.wait(READY_AFTER):
+        LOG.info("Ready")
+    else:
+        LOG.warning("After %d s the hardware is not prepared, or no conductor has accepted a report", READY_AFTER)
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notice:
+            notice.sendto(b"READY=1", f"\0{address[1:]}" if address.startswith("@") else address)

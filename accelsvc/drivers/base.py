@@ -73,7 +73,7 @@ class Driver(ABC):
     same time as another `prepare` or a `clean` of the same device.
     """
 
-    # Which of type, split, pool, physical_network, managed, unmanaged and options its rules may have.
+    # Which of type, split, pool, vfs, physical_network, managed, unmanaged and options its rules may have.
     keys: ClassVar[frozenset[str]] = frozenset()
     # Further keys, which only this driver has. Their values arrive in `Rule.settings`.
     own_keys: ClassVar[Mapping[str, Key]] = {}
@@ -126,6 +126,12 @@ class Driver(ABC):
         take nothing from them. Otherwise no guest gets a place of the device until this returns. It may be slow.
         """
         return False
+
+    def restore(self, device: Device) -> None:  # noqa: B027
+        """Give places that are `UNPREPARED` what they had before a reboot, while no conductor is in reach.
+
+        Guests may hold any of them, so only add. It runs as `prepare` does, and must be safe to repeat.
+        """
 
     def clean(self, cleanup: Cleanup) -> None:  # noqa: B027
         """Make a released place fit for the next guest, or raise `NotClean` to be asked again.

@@ -21,13 +21,13 @@ from accelsvc.drivers.kernel.sysfs import UUID, live_function
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MDEVCTL_TIMEOUT = 2  # seconds
 
 
 def _helper_command() -> str:
     """Always the same command, without configuration files, so that sudoers can allow just this."""
-    helper = shutil.which("privsep-helper", path=f"{os.path.dirname(sys.executable)}:{_SYSTEM_PATH}")
+    helper = shutil.which("privsep-helper", path=f"{os.path.dirname(sys.executable)}:{SYSTEM_PATH}")
     sudo = ["sudo", "-n"] if os.geteuid() else []
     return shlex.join([*sudo, helper or "privsep-helper"])
 
@@ -57,13 +57,13 @@ def mdevctl(action: str, uuid: str) -> str:
     """Returns what mdevctl wrote to stderr. If it blocks it is left running, so that it ties up no thread."""
     if action not in ("undefine", "stop") or not UUID.fullmatch(uuid):
         raise ValueError(f"refusing mdevctl {action!r} {uuid!r}")
-    if not (program := shutil.which("mdevctl", path=_SYSTEM_PATH)):
+    if not (program := shutil.which("mdevctl", path=SYSTEM_PATH)):
         return "it is not installed"
     process = subprocess.Popen(
         [program, action, "--uuid", uuid],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
-        env={"PATH": _SYSTEM_PATH},
+        env={"PATH": SYSTEM_PATH},
         umask=0o022,
         errors="replace",
     )

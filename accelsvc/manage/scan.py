@@ -16,6 +16,7 @@ from accelsvc.agent.files import HealthFile
 from accelsvc.agent.scanning import Scan, Scanner
 from accelsvc.drivers import registry
 from accelsvc.drivers.base import Driver, Host
+from accelsvc.manage import starter
 from accelsvc.model import free_capacity
 from accelsvc.model.errors import ConfigError
 from accelsvc.model.inventory import BlockedCode, Device, Offer, Size
@@ -52,7 +53,7 @@ def run(conf: cfg.ConfigOpts, args: argparse.Namespace) -> int:
         "devices": [_device(d, scan.rules[d.address], scanner.driver(d.driver)) for d in scan.devices],
         "unselected": unselected,
         "problems": list(dict.fromkeys(filter(None, [health.problem, *scan.problems]))),
-        "starter": None if has_file else _starter(unselected),
+        "starter": None if has_file else starter.compose(host, scanner, unselected),
     }
     print(json.dumps(result, indent=2) if args.format == "json" else _text(result, path))
     return 1 if result["problems"] else 0
@@ -115,29 +116,6 @@ def _unselected(scanner: Scanner, scan: Scan) -> list[Row]:
 
 def _listed_type(size: Size, driver: Driver) -> Row:
     return {"id": size.type_id, "name": size.name, "word": driver.type_word(size), "most": size.max_count or None}
-
-
-def _starter(unselected: list[Row]) -> str:
-    """A devices.yaml with one rule for each match. Of like cards, one that shows a type gives the rule."""
-    rules: dict[str, list[str]] = {}
-    for row in unselected:
-        match = ", ".join(f"{key}: {json.dumps(value)}" for key, value in row["match"].items())
-        lines = [f"  - driver: {row['driver']}  # {row['model'] or row['address']}", f"    match: {{{match}}}"]
-        lines += [f"    type: {json.dumps(kind['word'])}" for kind in row["types"][:1]]
-        if len(lines) > len(rules.get(match, ())):
-            rules[match] = lines
-    body = [line for lines in rules.values() for line in _commented_out_if_refused(lines)]
-    has_rules = any(not line.startswith("#") for line in body)
-    return "\n".join(["version: 1", "devices:" if has_rules else "devices: []", *body, ""])
-
-
-def _commented_out_if_refused(rule: list[str]) -> list[str]:
-    """A driver may need keys that cannot be guessed, and one bad rule would refuse the whole file."""
-    try:
-        devicefile.parse("\n".join(["devices:", *rule]), "This rule is incomplete")
-    except ConfigError as error:
-        return [f"# {line}" for line in (str(error), *rule)]
-    return rule
 
 
 def _text(result: Row, path: str) -> str:

@@ -42,6 +42,7 @@ class Rule:
     split: Mapping[str, int] = field(default_factory=dict)
     pool: PoolRule | None = None
     count: int | None = None
+    vfs: int | None = None  # how many the agent enables; 0 for the whole card
     resource_class: str = ""
     traits: tuple[str, ...] = ()
     physical_network: str = ""

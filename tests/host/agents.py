@@ -1,9 +1,15 @@
 """A running agent, with the other end of the wire in the test's hands."""
 
+from datetime import datetime
+
+from accelsvc.model.ledger import Ledger, LedgerBinding, LedgerDevice
+
 from accelsvc.agent.service import Agent
 from accelsvc.common import config
+from accelsvc.model.arq import AttachHandle
+from accelsvc.model.binding import Binding, BindingState
 from accelsvc.model.errors import Unavailable
-from accelsvc.model.inventory import Cleanup
+from accelsvc.model.inventory import Cleanup, Device
 from accelsvc.rpc import wire
 from tests.host.scans import text
 from tests.support.waiting import until
@@ -17,6 +23,11 @@ class Peer:
         self.pending, self.held = {}, ()
         self.refusal, self.down = None, False
         self.has_nova_driver = False
+        self.held_places = ()
+
+    def hold(self, address, *places):
+        """Guests hold just these places, which are of the device at `address`."""
+        self.held, self.held_places = (address,) if places else (), places
 
     def report(self, report):
         self.reports.append(report)
@@ -37,8 +48,21 @@ class Peer:
             self.generation,
             cleanups=tuple(self.pending.values()),
             held=self.held if report.inventory else (),
+            held_places=self.held_places if report.inventory else (),
             nova_attaches_unmanaged=self.has_nova_driver,
+            ledger=self._ledger(),
         )
+
+    def _ledger(self):
+        def entry(place):
+            binding = Binding(
+                place, BindingState.BOUND, "arq", "server", None, "gpu-01", 1, "", "", place, 0, "", "PCI"
+            )
+            return LedgerBinding(binding, AttachHandle(place, "PCI", {}), "pci", datetime(2026, 1, 1), "profile", 0)
+
+        entries = tuple(map(entry, self.held_places))
+        devices = (LedgerDevice(at, Device("pci", at), None, False, (), (), entries) for at in self.held)
+        return Ledger(self.generation, " ".join(self.held_places), devices=tuple(devices))
 
     @property
     def devices(self):

@@ -208,7 +208,7 @@ def test_health_file(tmp_path):
     path = tmp_path / "health"
     path.write_bytes(b"\xef\xbb\xbf# from the monitor\r\n00000000:3B:00.0, Xid 79\r\n\r\nmtty\r\n")
     marks = HealthFile().reread(str(path))
-    assert marks == HealthFile({"0000:3b:00.0": "Xid 79", "mtty": "marked in the health file"})
+    assert marks == HealthFile({"0000:3b:00.0": "Xid 79", "mtty": "marked in the health file"}, is_complete=True)
     path.write_text("3b:0 Xid 79\naf:00.0 hot\n")
     marks = marks.reread(str(path))
     assert set(marks.reasons) == {"0000:3b:00.0", "mtty", "0000:af:00.0"}

@@ -10,6 +10,7 @@ from tests.host import trees
 from tests.host.scans import device, devices, figures, free_places, is_withheld, scan
 
 CARD = "0000:41:00.0"
+BLACKWELL = "RTX Pro 6000 Blackwell DC"
 POOL = "driver: nvidia, pool: {types: [T4-2Q, T4-4Q, T4-8Q]}"
 
 
@@ -176,10 +177,25 @@ def test_a_card_in_mig_mode_serves_no_pool(host):
     assert is_withheld(device(host, "driver: nvidia, pool: {types: A100-1-5C}"), "use split")
 
 
+@pytest.mark.parametrize(("small", "large", "fits"), [(4, 1, True), (5, 1, False), (8, 0, False), (1, 3, False)])
+def test_a_board_that_is_not_built_in_is_held_to_what_it_states(host, small, large, fits):
+    mig_card(host, {"nvidia-474": 4, "nvidia-476": 1}, board="X900")
+    split = f"X900-1-5C: {small}" + (f", X900-3-20C: {large}" if large else "")
+    card = device(host, f"driver: nvidia, split: {{{split}}}")
+    assert card.health is (Health.OK if fits else Health.BLOCKED)
+
+
+@pytest.mark.parametrize("word", ["nvidia-1549", "dc-1-3q", f"{BLACKWELL}-1-3Q"])
+def test_vgpus_share_the_instances_of_a_blackwell(recorded, word):
+    host = recorded("blackwell-mig-shared-instances")
+    assert figures(device(host, f"driver: nvidia, type: {word}, count: 32")) == (32, 0, 32)
+    assert is_withheld(device(host, f"driver: nvidia, type: {word}, count: 33"), "at most 32")
+
+
 def test_the_file_extends_the_table_of_geometries(host):
     mig_card(host, {"nvidia-474": 2}, board="X900")
     rule = "driver: nvidia, split: {X900-1-5C: 2}"
-    assert is_withheld(device(host, rule), "1g.5gb of X900", "geometry")
+    assert figures(device(host, rule), "nvidia-474") == (2, 0, 2)
     assert figures(device(host, rule + ", geometry: {1g.5gb: {starts: [0, 2], width: 2}}"), "nvidia-474") == (
         2,
         0,
@@ -206,6 +222,14 @@ def test_the_file_extends_the_table_of_geometries(host):
         ({"A100D-1-10C": 7}, True),
         ({"H100-3-40C": 1, "H100-2-20C": 2}, True),
         ({"H100-7-80C": 1, "H100-1-10C": 1}, False),
+        ({"H100L-3-47C": 1, "H100L-1-12C": 4}, True),
+        ({"H200-2-35C": 3, "H200-1-35C": 2}, False),
+        ({"B200X-4-90C": 1, "B200X-3-90C": 1}, True),
+        ({"GH200L-1-18C": 8}, False),
+        ({f"{BLACKWELL}-1-3Q": 16, f"{BLACKWELL}-2-12Q": 4}, True),
+        ({f"{BLACKWELL}-1-3Q": 17, f"{BLACKWELL}-2-12Q": 1}, False),
+        ({f"{BLACKWELL}-1-12Q": 7, f"{BLACKWELL}-1-12C": 1}, True),
+        ({f"{BLACKWELL}-1-12Q": 7, f"{BLACKWELL}-1-8Q": 1}, False),
         ({"A30-2-12C": 1, "A30-1-6C": 2}, True),
         ({"A30-2-12CME": 1, "A30-1-6CME": 1}, False),
     ],

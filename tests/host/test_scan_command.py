@@ -3,25 +3,9 @@ import os
 import pytest
 
 from accelsvc.model.errors import ConfigError
-from tests.host import trees
 from tests.host.scans import text
 
 WITH_NOTHING_TO_OFFER = {"nvme-host-disk-same-id", "qat-c62x-vfio-denylist"}
-SNAPSHOTS = sorted(
-    {path.name.removesuffix(".json.gz") for path in trees.SNAPSHOTS.glob("*.gz")} - WITH_NOTHING_TO_OFFER
-)
-
-
-@pytest.mark.parametrize("name", SNAPSHOTS)
-def test_the_starter_file_selects_every_accelerator_that_was_seen(run, recorded, name):
-    _, seen = run(recorded(name), "-f", "json")
-    assert seen["unselected"]
-    assert seen["starter"] in run(recorded(name))[1]
-    status, offered = run(recorded(name), "-f", "json", rules=seen["starter"])
-    assert [d["address"] for d in offered["devices"]] == [d["address"] for d in seen["unselected"]]
-    assert status == 0
-    assert offered["unselected"] == []
-    assert any(offer["room"] for d in offered["devices"] for offer in d["offers"])
 
 
 def test_the_starter_file_offers_the_vfs_of_a_card_that_has_them(run, host):

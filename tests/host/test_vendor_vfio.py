@@ -5,6 +5,7 @@ import pytest
 from accelsvc.drivers.nvidia import boards, mig, vfs
 from accelsvc.drivers.nvidia.vgpu_types import VgpuType
 from accelsvc.model.inventory import Health
+from tests.host import trees
 from tests.host.scans import device, figures, free_places, is_withheld
 from tests.support.waiting import until
 
@@ -79,7 +80,7 @@ def test_nothing_is_set_while_a_guest_holds_the_whole_card(host, rig, writes):
         ("NVIDIA B200X-2-45C", 3),
         ("NVIDIA A30-2-12C", 2),
         ("NVIDIA X900-8Q", None),
-        ("NVIDIA RTX Pro 6000 Blackwell DC-1-3Q", None),
+        ("NVIDIA RTX Pro 6000 Blackwell DC-1-3Q", 32),
     ],
 )
 def test_what_a_board_holds(name, most):
@@ -104,12 +105,22 @@ def test_the_total_is_no_more_than_the_vfs(host, writes):
     assert figures(device(host, "driver: nvidia, type: L40S-4Q")) == (8, 0, 8)
 
 
-@pytest.mark.parametrize("name", ["X900-8Q", "RTX Pro 6000 Blackwell DC-1-3Q"])
+@pytest.mark.parametrize("name", ["X900-8Q", "X900 Max-Q DC-3Q"])
 def test_an_unknown_board_needs_a_count(host, writes, name):
     for vf in host.vfs(CARD):
         host.set(vf, **{"nvidia/creatable_vgpu_types": f"ID    : vGPU Name\n900   : NVIDIA {name}"})
     assert is_withheld(device(host, "driver: nvidia, type: 900"), "give a count")
     assert figures(device(host, "driver: nvidia, type: 900, count: 8")) == (8, 0, 8)
+
+
+@pytest.mark.parametrize(("offer", "count"), [("type: X900-1-9C", 4), ("split: {X900-1-9C: 5, X900-3-36C: 1}", 5)])
+def test_a_mig_board_that_is_not_built_in_offers_the_instances_that_it_has(
+    host, rig, writes, monkeypatch, offer, count
+):
+    monkeypatch.setattr(trees, "H200_TYPES", {SMALL: "NVIDIA X900-1-9C", LARGE: "NVIDIA X900-3-36C"})
+    host.h200(CARD, {SMALL: 4, LARGE: 1})
+    places = offered(rig.start(f"driver: nvidia, {offer}, unmanaged: true"), count)
+    assert set(host.vgpu_types(CARD)) == set(places)
 
 
 def test_a_split_must_fit_the_mig_slots(host, writes):

@@ -103,6 +103,7 @@ _RULE = Record(
         "split": Key(Table(_TYPE, Number(1, MAX_PLACES)), "Fixed counts of several types."),
         "pool": Key(_POOL, "Types that are sized on demand."),
         "count": Key(Number(1, MAX_PLACES), "Offer at most this many of each device."),
+        "vfs": Key(Number(0, MAX_PLACES), "How many VFs the agent enables on each card. 0 means the whole card."),
         "resource_class": Key(Text(_resource_class), "Replaces the driver's resource class."),
         "traits": Key(OneOrMany(Text(_trait), may_be_empty=True), "Published besides the driver's traits."),
         "physical_network": Key(Text(numeric=True), "For Neutron ports. Also published as a trait."),
@@ -180,6 +181,8 @@ def _rule(number: int, entry: Node, drivers: dict[str, type[Driver] | None]) -> 
         raise Misconfigured(f"has both {ways[0]} and {ways[1]}; give only one")
     if rule.split and rule.count:
         raise Misconfigured("a split has its own counts; leave count out")
+    if rule.vfs == 0 and ways:
+        raise Misconfigured(f"vfs: 0 means the whole card, which has no {ways[0]}")
     if rule.pool:
         _check_pool(rule, rule.pool)
     if not (driver := drivers[rule.driver]):

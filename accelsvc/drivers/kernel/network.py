@@ -19,12 +19,14 @@ def addresses() -> dict[str, list[str]]:
     return found
 
 
-def visible_use(interface: str) -> str | None:
+def visible_use(interface: str, may_be_up: bool = False) -> str | None:
     """One that is up can carry traffic without an address, as for PPPoE, FCoE or unnumbered BGP."""
     name = basename(interface)
     uppers = (entry.removeprefix("upper_") for entry in listing(interface) if entry.startswith("upper_"))
     if upper := link_name(f"{interface}/master") or next(uppers, None):
         return f"{name} is a part of {upper}"
+    if may_be_up:
+        return None
     if optional(f"{interface}/operstate") == "up" or int(optional(f"{interface}/flags") or "0", 16) & _IFF_UP:
         return f"{name} is up"
     return None

@@ -14,7 +14,7 @@ from accelsvc.model.rules import Match, Rule
 
 
 class MdevDriver(Driver):
-    keys = frozenset({"type", "split", "pool"})
+    keys = frozenset({"type", "split", "pool", "vfs"})
     specificity = 1
 
     def __init__(self, host: Host) -> None:
@@ -27,6 +27,9 @@ class MdevDriver(Driver):
             raise Misconfigured("the mdev driver needs a match")
         if not rule.wants_types:
             raise Misconfigured("the mdev driver needs a type, a split or a pool")
+        exact = [name for name in (*rule.match.address, *rule.match.parent) if not pci.is_glob(name)]
+        if rule.vfs and not (exact or rule.match.product_id):
+            raise Misconfigured("vfs: a card without VFs shows no types, so match its exact address or product_id")
 
     def discover(self) -> Iterator[Candidate]:
         registered = set(self.host.sysfs.parent_names())
@@ -46,7 +49,9 @@ class MdevDriver(Driver):
         return Device("mdev", address, type="MDEV", model=address)
 
     def describe(self, address: str, selected: Sequence[Candidate], rule: Rule) -> Device:
-        device = self.identify(address)
+        device, chosen = self.identify(address), {candidate.address for candidate in selected}
+        if rule.vfs and address not in chosen:
+            raise Misconfigured("vfs: match the card itself, since its VFs are gone after a reboot")
         if not (found := self._parents(address)):
             return cards.not_ready(device, "it shows no mdev types; its driver may not be loaded yet")
         card_trait = (
@@ -60,7 +65,6 @@ class MdevDriver(Driver):
         card = vgpu_card.VgpuCard if device.vendor_id == vgpu_types.VENDOR_ID else mdev_card.Card
         device = card(device, found, naming).describe(rule)
         # Every VF counts against the card, but the rule may have picked only some of them.
-        chosen = {candidate.address for candidate in selected}
         if address in chosen:
             return device
         return replace(device, places=tuple(place for place in device.places if place.key in chosen))

@@ -13,7 +13,7 @@ from accelsvc.model.rules import Cost, Rule
 
 
 class NvidiaDriver(Driver):
-    keys = frozenset({"type", "split", "pool", "managed", "unmanaged"})
+    keys = frozenset({"type", "split", "pool", "vfs", "managed", "unmanaged"})
     own_keys = mig.RULE_KEYS
 
     def __init__(self, host: Host) -> None:
@@ -25,6 +25,8 @@ class NvidiaDriver(Driver):
         cards.check_addresses(rule)
         if not rule.wants_types:
             passthrough.check(rule)
+            if rule.vfs:
+                raise Misconfigured("the VFs of an NVIDIA card serve only vGPUs; give a type, a split or a pool")
         if rule.pool and (rule.unmanaged or not rule.managed):
             raise Misconfigured("a pool hands out mdevs, which are neither managed nor unmanaged")
         if rule.pool and (rule.pool.memory_mb or any(cost != Cost() for cost in rule.pool.types.values())):
@@ -68,6 +70,9 @@ class NvidiaDriver(Driver):
     def prepare(self, device: Device, held: bool) -> bool:
         return self._vendor_vfio.prepare(device, held)
 
+    def restore(self, device: Device) -> None:
+        self._vendor_vfio.restore(device)
+
     def clean(self, cleanup: Cleanup) -> None:
         sysfs = Sysfs(self.host.sysfs.root)
         if cleanup.handle_type == "MDEV":
@@ -99,6 +104,6 @@ def _why_no_types(card: Function) -> str:
     if card.possible_vfs and not card.vfs:
         return (
             "it shows no vGPU types yet; start the vGPU manager and, on Ampere or later, "
-            f"run sriov-manage -e {card.address}"
+            f"give its rule `vfs: {card.possible_vfs}` or run sriov-manage -e {card.address}"
         )
     return "it shows no vGPU types yet; start the vGPU manager"

@@ -1,6 +1,8 @@
 """Which sets of MIG instances fit on a card. Sysfs does not show instances, so a rule declares them."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
@@ -13,6 +15,7 @@ from accelsvc.model.rules import Rule
 # Board, compute slices, gigabytes, series and media extension: `A100-1-5CME`.
 _NAME = re.compile(r"(?P<board>.+)-(?P<slices>\d)-(?P<gb>\d+)[A-Z]?(?P<media>ME)?")
 _MOST_SLOTS = 16
+_MOST_SLICES = 7  # of compute, on any board so far
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +40,11 @@ _PROFILE = Record(
     MigProfile,
     required=("starts", "width"),
 )
-RULE_KEYS = {"geometry": Key(Table(Text(_read_profile_name), _PROFILE), "MIG profiles that are not built in.")}
+RULE_KEYS = {
+    "geometry": Key(
+        Table(Text(_read_profile_name), _PROFILE), "The slots of MIG profiles, for an exact check of a split."
+    )
+}
 
 
 def declared(rule: Rule) -> Mapping[str, MigProfile]:
@@ -75,18 +82,35 @@ GEOMETRIES = {
     "GH200L": _eight_slots(18, 36, 72, 144),
     "B200X": _eight_slots(23, 45, 90, 180),
 }
+# Boards on which several vGPUs of one size share an instance. A type's name then has the vGPU's memory, not the
+# instance's. By compute slices: the instance's gigabytes, and its slots from a published listing.
+_SHARED_INSTANCES = {
+    "RTX Pro 6000 Blackwell DC": {
+        1: (24, MigProfile((0, 3, 6, 9), 3)),
+        2: (48, MigProfile((0, 6), 6)),
+        4: (96, MigProfile((0,), 12)),
+    },
+}
+
+
+@dataclass(frozen=True, slots=True)
+class _Instance:
+    """The GPU instance that a type needs. Types that differ only in their series need the same."""
+
+    profile: MigProfile
+    vgpus: int = 1  # that it holds
 
 
 def most_instances(kind: MdevType, extension: Mapping[str, MigProfile]) -> int | None:
-    """On a card that has only this type. None if the type is not backed by MIG, or its profile is unknown."""
+    """vGPUs on a card that has only this type. None if the type is not backed by MIG, or its profile is unknown."""
     name = _NAME.fullmatch(kind.short_name)
-    if not name or not (profile := _profile(name, extension)):
+    if not name or not (instance := _instance(name, extension)):
         return None
     count = first_free = 0
-    for start in sorted(profile.starts):
+    for start in sorted(instance.profile.starts):
         if start >= first_free:
-            count, first_free = count + 1, start + profile.width
-    return 1 if name["media"] else count
+            count, first_free = count + 1, start + instance.profile.width
+    return (1 if name["media"] else count) * instance.vgpus
 
 
 def is_backed(kind: MdevType) -> bool:
@@ -97,47 +121,60 @@ def conflict(
     counts: Mapping[MdevType, int], existing: Mapping[MdevType, int], extension: Mapping[str, MigProfile]
 ) -> str | None:
     """Why the declared instances cannot all exist, given that each existing vGPU has one, declared or not."""
-    proven = dict(counts)
-    for kind, count in existing.items():
-        name = _NAME.fullmatch(kind.short_name)
-        if name and _profile(name, extension):
-            proven[kind] = max(count, counts.get(kind, 0))
+    proven = {kind: max(count, counts.get(kind, 0)) for kind, count in existing.items() if is_backed(kind)}
     try:
-        check(proven, extension)
+        check({**counts, **proven}, extension)
     except Misconfigured as error:
         return f"the card cannot have the declared GPU instances beside those of its vGPUs: {error}"
     return None
 
 
 def check(counts: Mapping[MdevType, int], extension: Mapping[str, MigProfile]) -> None:
-    """Raise `Misconfigured` unless the card has slots for all these instances at once."""
-    layouts = {0}  # each a bit mask of taken slots
-    with_media = 0
+    """Raise `Misconfigured` if the card cannot hold all these vGPUs at once, as far as that is known."""
+    names = {}
     for kind, count in counts.items():
         if not (name := _NAME.fullmatch(kind.short_name)):
             raise Misconfigured(
                 f"split: {kind.label} is not backed by MIG, and a card without MIG serves "
                 "one size at a time; use type or pool"
             )
-        if not (profile := _profile(name, extension)):
-            unknown = f"{_profile_name(name)} of {name['board']}"
-            raise Misconfigured(f"the MIG profile {unknown} is unknown; add it under geometry")
         if 0 < kind.max_instance < count:
             raise Misconfigured(f"the card takes at most {kind.max_instance} of {kind.label}, not {count}")
-        with_media += count if name["media"] else 0
-        spots = [((1 << profile.width) - 1) << start for start in profile.starts]
-        for _ in range(count):
-            layouts = {taken | spot for taken in layouts for spot in spots if not taken & spot}
-    if with_media > 1:
+        names[kind] = name
+    instances = {kind: instance for kind, name in names.items() if (instance := _instance(name, extension))}
+    with_media = (math.ceil(counts[k] / its.vgpus) for k, its in instances.items() if names[k]["media"])
+    if sum(with_media) > 1:
         raise Misconfigured("only one MIG instance of a card can have the media extension")
-    if not layouts:
+    needed: Counter[_Instance] = Counter()
+    for kind, instance in instances.items():
+        needed[instance] += counts[kind]
+    if not _have_slots(needed) or (len(instances) < len(counts) and _exceed_stated_limits(counts, names)):
         wanted = " + ".join(f"{count} x {kind.short_name}" for kind, count in counts.items())
         raise Misconfigured(f"{wanted} do not fit in the card's MIG slots")
 
 
-def _profile_name(name: re.Match[str]) -> str:
-    return f"{name['slices']}g.{name['gb']}gb"
+def _have_slots(vgpus: Mapping[_Instance, int]) -> bool:
+    layouts = {0}  # each a bit mask of taken slots
+    for instance, count in vgpus.items():
+        spots = [((1 << instance.profile.width) - 1) << start for start in instance.profile.starts]
+        for _ in range(math.ceil(count / instance.vgpus)):
+            layouts = {taken | spot for taken in layouts for spot in spots if not taken & spot}
+    return bool(layouts)
 
 
-def _profile(name: re.Match[str], extension: Mapping[str, MigProfile]) -> MigProfile | None:
-    return {**GEOMETRIES.get(name["board"], {}), **extension}.get(_profile_name(name))
+def _exceed_stated_limits(counts: Mapping[MdevType, int], names: Mapping[MdevType, re.Match[str]]) -> bool:
+    """What `max_instance` rules out on a board whose slots are unknown."""
+    stated = {kind: int(names[kind]["slices"]) for kind in counts if kind.max_instance and not names[kind]["media"]}
+    # A type takes about 1/max_instance of the card, and no less than if one more fitted.
+    if sum(counts[kind] / (kind.max_instance + 1) for kind in stated) > 1:
+        return True
+    shares_instances = any(kind.max_instance * slices > _MOST_SLICES for kind, slices in stated.items())
+    return not shares_instances and sum(counts[kind] * slices for kind, slices in stated.items()) > _MOST_SLICES
+
+
+def _instance(name: re.Match[str], extension: Mapping[str, MigProfile]) -> _Instance | None:
+    slices, gb = int(name["slices"]), int(name["gb"])
+    if profile := {**GEOMETRIES.get(name["board"], {}), **extension}.get(f"{slices}g.{gb}gb"):
+        return _Instance(profile)
+    whole, profile = _SHARED_INSTANCES.get(name["board"], {}).get(slices, (0, None))
+    return _Instance(profile, whole // gb) if profile and 0 < gb <= whole else None

@@ -1,6 +1,7 @@
 """NVIDIA vGPUs without mdevs: a VF is given a type, and the guest gets the VF.
 
-A VF is "ours" if the record has it, and "foreign" if something else gave it a type. A foreign VF is left alone.
+A VF is "ours" if its card's note has a type for it, and "foreign" if something else gave it a type.
+A foreign VF is left alone.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ from accelsvc.drivers.nvidia import boards, mig, vfs
 from accelsvc.drivers.nvidia.vfs import NO_TYPE
 from accelsvc.drivers.nvidia.vgpu_types import VgpuType
 from accelsvc.drivers.shared import cards, mdev_types
+from accelsvc.drivers.shared.card_notes import CardNotes
 from accelsvc.model import pci
 from accelsvc.model.inventory import BlockedCode, Device, Occupant, Offer, Place
 from accelsvc.model.rules import Rule
@@ -20,7 +22,7 @@ from accelsvc.model.rules import Rule
 class Cards:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._record = vfs.Record(host.state_dir)
+        self._notes = CardNotes(host.state_dir)
 
     def creatable(self, address: str) -> dict[str, MdevType]:
         return {kind.id: kind for vf in self._vfs(address) for kind in vfs.creatable_types(vf)}
@@ -29,11 +31,11 @@ class Cards:
         """An offer for each type of the rule. Its places are the VFs that have the type, or are to get it."""
         if rule.pool:
             raise Misconfigured("pool: under vendor VFIO a VF gets its type before its guest; use type or split")
-        functions, record = self._vfs(device.address), self._record.read()
-        card = _Reading(functions, record)
+        functions = self._vfs(device.address)
+        card = _Reading(functions, self._ours(self._host.sysfs.function(device.address)))
         known = {}
         for word in rule.split or [rule.type]:
-            if not (kind := self._find_type(device, word, record)):
+            if not (kind := self._find_type(device, word)):
                 return _hidden(card, device, word)
             known[kind.id] = kind
         counts = _counts(known, rule, len(functions))
@@ -41,7 +43,9 @@ class Cards:
 
     def prepare(self, device: Device, held: bool) -> bool:
         """Give each waiting VF its type. Those of an earlier type are freed first, once no guest holds the card."""
-        sysfs, ours = Sysfs(self._host.sysfs.root), self._record.read()
+        sysfs = Sysfs(self._host.sysfs.root)
+        card = sysfs.function(device.address)
+        ours = self._ours(card)
         waiting = {p.key: _type_of(device, p) for p in device.places if p.blocked_code is BlockedCode.UNPREPARED}
         if held and not device.occupants and not any(place.key in ours for place in device.places):
             return False  # its guest has none of the VFs, so it has the whole card
@@ -49,7 +53,7 @@ class Cards:
         if stale and not held:
             for address in stale:
                 vfs.set_type(sysfs, sysfs.function(address), NO_TYPE)
-                self._record.write(address, None)
+                self._notes.set_type(card, address, None)
             return True
         changed, lost = False, []
         for address, wanted in waiting.items():
@@ -58,17 +62,24 @@ class Cards:
             if kind is None or vfs.current_type(vf) != NO_TYPE:
                 continue
             if vfs.can_create(vf, kind):
-                self._record.write(address, kind)
+                self._notes.set_type(card, address, kind)
                 vfs.set_type(sysfs, vf, kind.id)
                 changed = True
             elif address in ours and held:
                 lost.append(f"{address} can no longer create {kind.label}")
             elif address in ours:
-                self._record.write(address, None)
+                self._notes.set_type(card, address, None)
                 changed = True
         if lost:
             raise OSError(lost[0])
         return changed
+
+    def restore(self, device: Device) -> None:
+        sysfs = Sysfs(self._host.sysfs.root)
+        for address, kind in self._ours(sysfs.function(device.address)).items():
+            vf = sysfs.function(address)
+            if vfs.current_type(vf) == NO_TYPE and vfs.can_create(vf, kind):
+                vfs.set_type(sysfs, vf, kind.id)
 
     def clean(self, sysfs: Sysfs, address: str, type_id: str) -> None:
         """Destroy the vGPU, which wipes its memory, and create it anew. `type_id` is the type that the guest had:
@@ -78,10 +89,14 @@ class Cards:
             return
         vfs.set_type(sysfs, vf, NO_TYPE)
         # If its GPU instance is gone the VF is clean all the same, and waits for `prepare`.
-        if (its := self._record.read().get(address)) and vfs.can_create(vf, its):
+        if (its := self._ours(sysfs.function(vf.physfn)).get(address)) and vfs.can_create(vf, its):
             vfs.set_type(sysfs, vf, its.id)
 
-    def _find_type(self, device: Device, wanted: str, ours: dict[str, MdevType]) -> MdevType | None:
+    def _ours(self, card: Function) -> dict[str, MdevType]:
+        """Sysfs shows neither who set a VF's type nor, on a full card, its name."""
+        return {vf: VgpuType(kind.id, kind.name) for vf, kind in self._notes.types(card).items()}
+
+    def _find_type(self, device: Device, wanted: str) -> MdevType | None:
         """Look a type up on this card, then on others of its model, since a card in use lists only what still fits.
 
         None if it was not found but may be hidden in that way. An empty card that lacks it raises `Misconfigured`.
@@ -89,7 +104,7 @@ class Cards:
         known: dict[str, MdevType] = {}
         for address in self._cards_like(device):
             functions = self._vfs(address)
-            known |= {ours[vf.address].id: ours[vf.address] for vf in functions if vf.address in ours}
+            known |= {kind.id: kind for kind in self._ours(self._host.sysfs.function(address)).values()}
             known |= self.creatable(address)
             try:
                 return mdev_types.find_type(known, wanted)
@@ -162,6 +177,8 @@ def _counts(types: Mapping[str, MdevType], rule: Rule, vf_count: int) -> dict[Md
         most = mig.most_instances(kind, mig.declared(rule)) or boards.most_vgpus(kind)
         if most and rule.count and rule.count > most:
             raise Misconfigured(f"count is {rule.count}, but the board holds at most {most} of {kind.label}")
+        if not most and mig.is_backed(kind):
+            most = vf_count  # only VFs that have got their type are offered, and so no more than there are instances
         if not (count := rule.count or min(most or 0, vf_count)):
             raise Misconfigured(f"sysfs does not say how many of {kind.label} this board holds; give a count")
         counts = {kind: count}

@@ -1,16 +1,11 @@
-"""The files of a VF under NVIDIA's vendor VFIO framework, and the record of the VFs whose type we set."""
+"""The files of a VF under NVIDIA's vendor VFIO framework."""
 
 import functools
 import os
-import threading
-from pathlib import Path
-
-import msgspec
 
 from accelsvc.drivers.base import OPEN, NotClean
 from accelsvc.drivers.kernel.sysfs import Function, MdevType, Sysfs
 from accelsvc.drivers.nvidia.vgpu_types import VgpuType
-from accelsvc.drivers.shared import state_files
 
 NO_TYPE = "nvidia-0"
 
@@ -60,26 +55,3 @@ def set_type(sysfs: Sysfs, vf: Function, type_id: str) -> None:
             file.write(f"{number}\n")
     if current_type(vf) != type_id:
         raise NotClean(f"{vf.address} did not take the vGPU type {number}")
-
-
-class Record:
-    """The type that we give each VF, by its address. Sysfs shows neither who set a type nor, on a full card,
-    its name. It is on disk, so that the same VFs get the same types after a reboot."""
-
-    def __init__(self, state_dir: Path) -> None:
-        self._path = state_dir / "vendor-vfio.json"
-        self._writing = threading.Lock()  # all cards share the file, and they are prepared side by side
-
-    def read(self) -> dict[str, MdevType]:
-        try:
-            return dict(msgspec.json.decode(self._path.read_bytes(), type=dict[str, VgpuType]))
-        except FileNotFoundError:
-            return {}
-        except msgspec.DecodeError as error:
-            raise OSError(f"{self._path} is damaged: {error}") from None
-
-    def write(self, address: str, kind: MdevType | None) -> None:
-        """None means that the VF is no longer ours."""
-        with self._writing:
-            ours = {vf: its for vf, its in (self.read() | {address: kind}).items() if its}
-            state_files.write(self._path, msgspec.json.encode(ours))

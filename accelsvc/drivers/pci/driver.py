@@ -11,7 +11,7 @@ from accelsvc.drivers.pci.storage import Storage
 from accelsvc.drivers.shared import cards, passthrough
 from accelsvc.model import names
 from accelsvc.model.inventory import Cleanup, Device
-from accelsvc.model.rules import Match, Rule
+from accelsvc.model.rules import Match, Rule, fits
 
 # The vendors for which Cyborg publishes a trait.
 _VENDORS = {
@@ -25,7 +25,7 @@ _VENDORS = {
 
 
 class PciDriver(Driver):
-    keys = frozenset({"physical_network", "managed", "unmanaged"})
+    keys = frozenset({"vfs", "physical_network", "managed", "unmanaged"})
     specificity = 0
 
     def __init__(self, host: Host) -> None:
@@ -56,11 +56,16 @@ class PciDriver(Driver):
         sysfs = self.host.sysfs
         card = sysfs.function(address)
         chosen = {candidate.address for candidate in selected}
+        if rule.vfs is not None:
+            chosen = _chosen_by_vfs_key(card, chosen, rule)
         functions = [sysfs.function(vf) for vf in card.vfs if vf in chosen]
         if not functions and address not in chosen:
             return cards.not_ready(cards.identify(card), "its VFs are not enabled")
-        if not card.vfs and _could_mean_vfs(sysfs, rule, card):
-            reason = "its VFs are not enabled, and the rule could mean them; for the whole card, give its exact address"
+        if not card.vfs and rule.vfs is None and _could_mean_vfs(sysfs, rule, card):
+            reason = (
+                "its VFs are not enabled, and the rule could mean them; "
+                "for the whole card, give its exact address or vfs: 0"
+            )
             return cards.not_ready(cards.identify(card), reason)
         functions = functions or [card]
         device = passthrough.describe(
@@ -99,6 +104,15 @@ class PciDriver(Driver):
             yield replace(
                 candidate, address="", card=card.address, parent=card.address, product_id=product_id, group=""
             )
+
+
+def _chosen_by_vfs_key(card: Function, matched: set[str], rule: Rule) -> set[str]:
+    """The key says whether the card or its VFs are meant, whichever of them the match fits."""
+    if not fits(card.address, rule.match.address):
+        raise Misconfigured("vfs: give the card's own address, or parent, since its VFs are gone after a reboot")
+    if not rule.vfs:
+        return {card.address}
+    return set(card.vfs) if card.address in matched else matched
 
 
 def _could_mean_vfs(sysfs: Sysfs, rule: Rule, card: Function) -> bool:

@@ -14,20 +14,21 @@ class HostUse:
     def __init__(self, sysfs: Sysfs) -> None:
         self._sysfs = sysfs
 
-    def of(self, function: Function) -> str | None:
-        return None if function.is_on_vfio else next(self._uses(function), None)
+    def of(self, function: Function, as_pf: bool = False) -> str | None:
+        """A PF's link has to be up for its VFs to work, so with `as_pf` that alone is no use."""
+        return None if function.is_on_vfio else next(self._uses(function, as_pf), None)
 
-    def _uses(self, function: Function) -> Iterator[str]:
+    def _uses(self, function: Function, as_pf: bool) -> Iterator[str]:
         below = children.of(self._sysfs, function)
         for disk in below.block:
             if use := disks.visible_use(self._sysfs, disk):
                 yield f"the host uses its disk: {use}"
         for interface in below.net:
-            if use := network.visible_use(interface) or self._address(basename(interface)):
+            if use := network.visible_use(interface, as_pf) or self._address(basename(interface), as_pf):
                 yield f"the host uses its network interface: {use}"
         if below.has_hidden_interface:
             yield "the host uses its network interface in another network namespace"
-        for adapter in below.infiniband:
+        for adapter in () if as_pf else below.infiniband:
             # An Ethernet port follows its interface. An InfiniBand port carries RDMA with that down.
             for port in (f"{adapter}/ports/{number}" for number in listing(f"{adapter}/ports")):
                 if optional(f"{port}/link_layer") == "InfiniBand" and "ACTIVE" in optional(f"{port}/state"):
@@ -37,12 +38,14 @@ class HostUse:
                 if optional(f"{card}/{output}/enabled") == "enabled" and not function.is_boot_display:
                     yield f"the host shows a display on its output {output}"
 
-    def _address(self, name: str) -> str | None:
+    def _address(self, name: str, as_pf: bool) -> str | None:
         if not self._sysfs.is_live:
             return None
         if name not in self._addresses:
             return f"{name} may have an address, which only the host's network namespace shows"
-        return next((f"{name} has the address {address}" for address in self._addresses[name]), None)
+        # Every link that is up gets a link-local address.
+        addresses = (address for address in self._addresses[name] if not (as_pf and address.startswith("fe80:")))
+        return next((f"{name} has the address {address}" for address in addresses), None)
 
     @cached_property
     def _addresses(self) -> dict[str, list[str]]:

@@ -75,11 +75,13 @@ def parents_of(sysfs: Sysfs, address: str) -> list[Parent]:
 
 
 def find_type(types: Mapping[str, MdevType], wanted: str) -> MdevType:
-    """By id or by name, in any case."""
+    """By id, by name or by the last word of its name, in any case."""
     folded = wanted.lower()
-    found = [kind for kind in types.values() if folded in (kind.id.lower(), kind.short_id.lower())] or [
-        kind for kind in types.values() if folded in (kind.name.lower(), kind.short_name.lower())
-    ]
+    found = (
+        [kind for kind in types.values() if folded in (kind.id.lower(), kind.short_id.lower())]
+        or [kind for kind in types.values() if folded in (kind.name.lower(), kind.short_name.lower())]
+        or [kind for kind in types.values() if [folded] == kind.name.lower().split()[-1:]]
+    )
     if len(found) > 1:
         raise Misconfigured(f"type {wanted!r} could be {' or '.join(kind.id for kind in found)}; give the id")
     if not found:

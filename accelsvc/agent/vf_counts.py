@@ -1,0 +1,68 @@
+"""The rule key `vfs`: which cards have another number of VFs than their rule gives, and what may be done about it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from accelsvc.agent.selection import Choice
+from accelsvc.agent.tasks import Task
+from accelsvc.drivers.base import Host, Misconfigured, NotClean
+from accelsvc.drivers.shared.card_notes import CardNotes
+from accelsvc.drivers.sriov import counts
+from accelsvc.model import pci
+from accelsvc.model.inventory import Device, Health
+
+
+@dataclass(frozen=True, slots=True)
+class VfChange:
+    address: str
+    wanted: int
+    enabled: tuple[str, ...]
+    before: tuple[str, ...] | None  # the VFs that it last had; empty if it was since offered whole
+    is_shared: bool  # the rules leave some of its VFs to others, whose guests we cannot know of
+    is_excluded: bool  # so only its guests' VFs are brought back
+
+    def to_restore(self, held_places: Collection[str]) -> int | None:
+        """How many VFs to enable although guests may hold the card. They get back what they had, whatever the rule."""
+        if self.enabled or self.address in held_places:
+            return None
+        return (self.wanted if self.before is None else len(self.before)) or None
+
+    def task(self, host: Host, count: int) -> Task:
+        def attempt() -> None:
+            if self.enabled and self.is_shared:
+                raise NotClean("the rules leave some of its VFs to others; remove its VFs yourself")
+            counts.change(host.sysfs.root, CardNotes(host.state_dir), self.address, len(self.enabled), count)
+
+        return Task(self.address, f"give {self.address} {count} VFs", attempt, exclusive=True, retried=False)
+
+    def applied_to(self, device: Device) -> Device:
+        """The card takes no new guests until it is as its rule says."""
+        if self.is_excluded or device.health is Health.UNHEALTHY:
+            return device
+        if self.enabled:
+            reason = f"it has {len(self.enabled)} VFs, and changes to {self.wanted} once no guest holds it"
+            return replace(device, health=Health.BLOCKED, reason=reason)
+        reason = f"the agent has yet to enable its {self.wanted} VFs" if self.wanted else "guests may hold its VFs"
+        return replace(device, health=Health.NOT_READY, reason=reason)
+
+
+def pending(host: Host, choice: Choice) -> VfChange | None:
+    """Raises `Misconfigured` if the card cannot have the rule's VFs."""
+    address, wanted = choice.address, choice.rule.vfs if choice.rule else None
+    if wanted is None:
+        return None
+    if not pci.is_address(address):
+        raise Misconfigured("vfs: it is not a PCI device")
+    card = host.sysfs.function(address)
+    if wanted > card.possible_vfs:
+        raise Misconfigured(
+            f"vfs: it can have at most {card.possible_vfs}, not {wanted}; is SR-IOV on in the firmware?"
+        )
+    if wanted and host.sysfs.parent(address).has_types:
+        raise Misconfigured("vfs: it serves its mdevs without VFs; leave the key out")
+    before = CardNotes(host.state_dir).vfs(card)
+    if counts.has(card, wanted) and (wanted or not before):
+        return None
+    chosen = {candidate.address for candidate in choice.selected}
+    is_shared = bool(choice.excluded) or not (address in chosen or chosen.issuperset(card.vfs))
+    return VfChange(address, wanted, tuple(card.vfs), before, is_shared, address in choice.excluded)

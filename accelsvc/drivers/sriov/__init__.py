@@ -1,0 +1,1 @@
+"""Enabling and removing a card's VFs, whichever driver offers it."""
