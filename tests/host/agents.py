@@ -2,14 +2,13 @@
 
 from datetime import datetime
 
-from accelsvc.model.ledger import Ledger, LedgerBinding, LedgerDevice
-
 from accelsvc.agent.service import Agent
 from accelsvc.common import config
 from accelsvc.model.arq import AttachHandle
 from accelsvc.model.binding import Binding, BindingState
 from accelsvc.model.errors import Unavailable
 from accelsvc.model.inventory import Cleanup, Device
+from accelsvc.model.ledger import Ledger, LedgerBinding, LedgerDevice
 from accelsvc.rpc import wire
 from tests.host.scans import text
 from tests.support.waiting import until
