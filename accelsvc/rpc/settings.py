@@ -7,6 +7,7 @@ import oslo_messaging as messaging
 from oslo_concurrency import opts as concurrency_opts
 from oslo_config import cfg
 from oslo_messaging import opts as messaging_opts
+from oslo_messaging._metrics.client import oslo_messaging_metrics
 
 from accelsvc.common import config
 
@@ -16,6 +17,8 @@ EXCHANGE = "accelsvc"
 def apply(conf: cfg.ConfigOpts) -> None:
     """Register them all, and copy to the global configuration the few that the library reads only there."""
     messaging.set_transport_defaults(EXCHANGE)
+    # oslo.messaging 18.2, which OpenStack's constraints pin, reads these at every call but lists them nowhere public.
+    conf.register_opts(oslo_messaging_metrics, "oslo_messaging_metrics")
     for section, opts in messaging_opts.list_opts():
         conf.register_opts(opts, section)
         for opt in opts:
