@@ -88,6 +88,7 @@ def add_service_user(guest):
     sudoers = (CHECKOUT / "etc/accelsvc.sudoers").read_text().replace("/opt/accelsvc/bin", str(BIN))
     above = {str(parent) for path in (CHECKOUT, BIN, Path(sys.base_prefix)) for parent in (path, *path.parents)}
     guest.write("/etc/sudoers", sudoers)
+    guest.run(f"rm -rf {STATE}")  # the host's, if it has one, shows through
     guest.run(
         f"useradd --system --home-dir {STATE} --create-home accelsvc; chmod o+rx {shlex.join(above)};"
         "chown -R root: /usr/bin/sudo /usr/libexec/sudo /etc/sudo*; chmod 4755 /usr/bin/sudo"
