@@ -178,6 +178,7 @@ def test_the_command_refuses_a_twin_and_stops_while_the_broker_is_down(tmp_path)
         (conf := tmp_path / "accelsvc.conf").write_text(
             f"[DEFAULT]\ntransport_url = rabbit://guest:guest@127.0.0.1:{dead.getsockname()[1]}/\n"
             f"log_file = {tmp_path}/log\n[agent]\nsysfs_root = {tmp_path}\ndevice_config = {tmp_path}/none\n"
+            f"state_dir = {tmp_path}/state\n"
         )
         command = [BIN / "accelsvc-agent", "--config-file", conf]
         with Process(tmp_path / "output", command, lambda: "Rules:" in (tmp_path / "log").read_text()) as first:
