@@ -198,6 +198,12 @@ def test_systemd_is_told_when_the_agent_is_ready_or_has_waited_long_enough(rig, 
     assert ("no conductor has accepted" in caplog.text) is not is_heard
 
 
+def test_a_card_whose_vfs_appear_during_a_scan_does_not_vanish(host, writes):
+    for vf in host.enable_vfs(NIC, 2, "154c"):
+        (host.root / "bus/pci/devices" / vf).unlink()  # the list of functions was read before they came
+    assert device(host, "driver: pci, match: {parent: '3b:00.0'}").health is Health.NOT_READY
+
+
 def test_an_agent_that_has_never_heard_of_its_guests_changes_nothing(rig, writes):
     rig.peer.down = True
     rig.start(nic_rule(4))

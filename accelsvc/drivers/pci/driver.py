@@ -40,12 +40,15 @@ class PciDriver(Driver):
         passthrough.check(rule)
 
     def discover(self) -> Iterator[Candidate]:
-        for candidate in cards.candidates(self.host.sysfs):
+        found = list(cards.candidates(self.host.sysfs))
+        # From the same listing, or a card whose VFs are just appearing would have neither them nor their stand-in.
+        with_vfs = {candidate.card for candidate in found}
+        for candidate in found:
             if candidate.error or candidate.card:
                 yield candidate
                 continue
             try:
-                yield from self._card_and_vfs_to_come(candidate)
+                yield from self._card_and_vfs_to_come(candidate, candidate.address in with_vfs)
             except (OSError, ValueError) as error:
                 yield replace(candidate, error=str(error))
 
@@ -89,7 +92,7 @@ class PciDriver(Driver):
         passthrough.clean(Sysfs(self.host.sysfs.root), cleanup.place)
         self._storage.clean(cleanup)
 
-    def _card_and_vfs_to_come(self, candidate: Candidate) -> Iterator[Candidate]:
+    def _card_and_vfs_to_come(self, candidate: Candidate, has_vfs: bool) -> Iterator[Candidate]:
         sysfs = self.host.sysfs
         card = sysfs.function(candidate.address)
         if _is_management_function(sysfs, card):
@@ -98,7 +101,7 @@ class PciDriver(Driver):
         yield replace(
             candidate, only_by_name=card.pci_class.startswith("06") or bool(passthrough.main_function(sysfs, card))
         )
-        if card.possible_vfs and not card.vfs:
+        if card.possible_vfs and not has_vfs:
             # A stand-in for the VFs that are not enabled, so that a rule for them finds the card not ready.
             product_id = card.attribute("sriov_vf_device").zfill(4)
             yield replace(
