@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -23,6 +24,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MDEVCTL_TIMEOUT = 2  # seconds
+_STARTING = threading.Lock()
 
 
 def _helper_command() -> str:
@@ -47,6 +49,9 @@ cfg.CONF.set_default("thread_pool_size", 256, group="accelsvc_privsep")
 def run(entrypoint: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
     """Call an entry point. Raises `NotClean`, with advice, if the daemon does not start."""
     try:
+        with _STARTING:  # or oslo.privsep warns in each thread but the first
+            if context.client_mode and context.channel is None:
+                context.start()
         return entrypoint(*args, **kwargs)
     except daemon.FailedToDropPrivileges:
         raise NotClean("privsep-helper did not start; see the agent's log and its sudoers file") from None

@@ -24,8 +24,10 @@ assert drive.attached() == [1]
 
 @pytest.fixture(scope="module", autouse=True)
 def selected(guest, running):
+    subprocess.run([sys.executable, "-c", "import accelsvc.drivers.pci.privileged, psutil"], check=True)  # compiles them
     rules = guest.run("cat /etc/devices.yaml")
     guest.write("/etc/devices.yaml", f"{rules}\n  - {{driver: pci, match: {{address: '{DRIVE}'}}}}\n")
+    until(lambda: running.unreserved(DRIVE) == 1, 400)  # privsep starts slowly here
     yield
     guest.write("/etc/devices.yaml", rules)
 

@@ -57,7 +57,7 @@ def _disk_obstacle(address: str) -> str | None:
     except disks.Claimed as claimed:
         return f"the host uses its disk: {claimed}"
     found = next(filter(None, map(disks.contents, present)), None)
-    return found and f"its disk {found}; if nobody needs that, wipe the disk"
+    return found and f"its disk {found}; if nobody needs that, fill the disk with zeroes"
 
 
 def _findings(address: str, controller: Controller) -> dict[str, Any]:

@@ -180,7 +180,7 @@ def _identify(address: str, part: Part, is_vf: bool) -> Device:
         return facts
     note = (
         f"accelsvc lacks Cyborg's {part.row.driver_name} {device.type} driver: it attaches this device, but does not "
-        f"program or erase it. To go on offering it, write a pci rule with resource_class: {offer.resource_class}"
+        f"program it. To go on offering it, write a pci rule with resource_class: {offer.resource_class}"
     )
     return replace(facts, note=note)
 
