@@ -24,7 +24,6 @@ assert drive.attached() == [1]
 
 @pytest.fixture(scope="module", autouse=True)
 def selected(guest, running):
-    subprocess.run([sys.executable, "-c", "import accelsvc.drivers.pci.privileged, psutil"], check=True)  # compiles them
     rules = guest.run("cat /etc/devices.yaml")
     guest.write("/etc/devices.yaml", f"{rules}\n  - {{driver: pci, match: {{address: '{DRIVE}'}}}}\n")
     until(lambda: running.unreserved(DRIVE) == 1, 400)  # privsep starts slowly here
@@ -46,7 +45,7 @@ def boot(guest, tmp_path_factory):
         return guest.run(
             "modprobe vfio_iommu_type1; qemu-system-x86_64 -accel tcg -m 32 -nodefaults -display none -serial stdio"
             " -device isa-debug-exit,iobase=0xf4 -drive if=none,id=boot,file=/run/boot.img,format=raw"
-            f" -device ide-hd,drive=boot,bootindex=0 -device vfio-pci,host={DRIVE} || test $? -gt 1"
+            f" -device ide-hd,drive=boot,bootindex=0 -device vfio-pci,host={DRIVE} || test $? = 5"
         ).split()
 
     boot.pattern = [sector[3::-1].hex()] * 2

@@ -29,7 +29,8 @@ digit:  rol $4, %ebx
         call bios
         incb drive
         jmp disk
-done:   out %al, $0xf4
+done:   mov $2, %al  # QEMU exits with twice this, plus one
+        out %al, $0xf4
 bios:   mov drive, %dl
         int $0x13
         ret
