@@ -74,7 +74,7 @@ def _starts(bench, hosts):
     services, admin = bench.cloud.processes, bench.client(bench.ours, version="2.4")
 
     def heard():
-        return bench.scalar(f"SELECT turn FROM hosts WHERE name = '{bench.ours.host}'")
+        return bench.scalar(f"SELECT report_generation FROM hosts WHERE name = '{bench.ours.host}'")
 
     def start(name, is_up):
         services.start(name)
