@@ -128,12 +128,14 @@ class Assignments:
         self._told = {result for result in (*self._told, *reported) if result.uuid in pending}
         again = {result.uuid for result in self._told if result.error is None}
         self._told = {result for result in self._told if result.uuid not in again or result.uuid in unseen}
-        for uuid in self._jobs.keys() - pending.keys():
+        # A job whose device has moved to another address starts again there.
+        kept = {u: job for u, job in self._jobs.items() if u in pending and pending[u].address == job.task.address}
+        for uuid in self._jobs.keys() - kept.keys():
             self._jobs[uuid].cancelled.set()
         jobs = {}
         for uuid, task in pending.items():
             if uuid not in again:
-                jobs[uuid] = self._jobs.get(uuid) or self._runner.start(task)
+                jobs[uuid] = kept.get(uuid) or self._runner.start(task)
             elif uuid not in unseen:
                 jobs[uuid] = self._runner.start(task, _RETRY.longest)
         self._jobs = jobs

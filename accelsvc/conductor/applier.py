@@ -39,7 +39,7 @@ def apply(plan: ReconcilePlan, root: Node | None, placement: Placement, db: Data
         writer.publish(plan.devices, root)
     finished = [device for device in plan.devices if device.device.id not in result.unfinished]
     learnt = {p.deployable.id: writer.sync_state(p) for device in plan.devices for p in device.providers}
-    if _has_news(plan, finished, learnt):
+    if _needs_recording(plan, finished, learnt):
         db.transact(_record, plan, finished, learnt)
     for device in finished:
         for provider in device.providers:
@@ -133,7 +133,7 @@ def _changed(plan: ProviderPlan, learnt: dict[int, SyncState]) -> bool:
     return plan.name != plan.deployable.name or learnt[plan.deployable.id] != plan.deployable.sync
 
 
-def _has_news(plan: ReconcilePlan, finished: list[DevicePlan], learnt: dict[int, SyncState]) -> bool:
+def _needs_recording(plan: ReconcilePlan, finished: list[DevicePlan], learnt: dict[int, SyncState]) -> bool:
     return (
         bool(plan.lost_allocation or plan.regained_allocation)
         or any(device.device.dirty for device in finished)

@@ -13,7 +13,7 @@ from accelsvc.db import cleanups, devices, ledgers, reports
 from accelsvc.db.engine import Database
 from accelsvc.model import obstacles, report_changes
 from accelsvc.model.devices import StoredDevice
-from accelsvc.model.host import ReportState, Sender, identify
+from accelsvc.model.host import ReportState, Sender, identify, next_generation
 from accelsvc.model.ledger import Ledger
 from accelsvc.rpc.notifier import Notifier
 from accelsvc.rpc.wire import Reply, Report
@@ -47,9 +47,10 @@ class Intake:
             return None
         if host.digest == report.digest:
             # Before the generation rises: a backup that has the new one must have all that is in the ledger.
-            ledger = _ledger_if_changed(conn, host, report, host.report_generation + 1)
-            if reports.accept(conn, host, _sender(report), report.digest, host.report_generation + 1):
-                return _accepted(conn, host, host.report_generation + 1, ledger)
+            generation = _generation(host, report, with_ledger=report.ledger_stamp not in (None, host.ledger_stamp))
+            ledger = _ledger_if_changed(conn, host, report, generation)
+            if reports.accept(conn, host, _sender(report), report.digest, generation):
+                return _accepted(conn, host, generation, ledger)
         return Reply(host.report_generation, resend=True)
 
     def _store(self, conn: sa.Connection, report: Report) -> tuple[Reply, list[DeviceEvent]]:
@@ -64,13 +65,14 @@ class Intake:
                 return Reply(resend=True, send_ledger=bool(report.ledger_generation)), []
             host = reports.add_host(conn, report.host, root_names)
         is_behind = host.report_generation < report.ledger_generation
-        is_next = report.report_generation == host.report_generation
-        if is_behind and not (is_next and inventory and report.ledger):
+        is_in_order = report.report_generation == host.report_generation
+        if is_behind and not (is_in_order and inventory and report.ledger):
             reports.close_for_restore(conn, host.id)
             return Reply(host.report_generation, resend=True, send_ledger=True), []
-        generation = max(host.report_generation, report.ledger_generation) + 1
-        is_whole = inventory is not None or report.digest == host.digest
-        if not (is_next and is_whole and reports.accept(conn, host, _sender(report), report.digest, generation)):
+        generation = _generation(host, report, with_ledger=report.ledger_stamp is not None)
+        # Without an inventory, a report can only confirm the one that is stored, and only for the same name and id.
+        is_complete = inventory is not None or (report.digest == host.digest and _sender(report).is_known_as(host))
+        if not (is_in_order and is_complete and reports.accept(conn, host, _sender(report), report.digest, generation)):
             return Reply(host.report_generation, resend=True), []
         if is_behind and report.ledger:
             LOG.warning("Host %s knows more than the database, which takes back its ledger", report.host)
@@ -110,7 +112,12 @@ class Intake:
 
 
 def _sender(report: Report) -> Sender:
-    return Sender(report.host, report.machine_id, report.boot_id)
+    root_names = report.inventory.root_names if report.inventory else None
+    return Sender(report.host, report.machine_id, report.boot_id, root_names)
+
+
+def _generation(host: ReportState, report: Report, with_ledger: bool) -> int:
+    return next_generation(host, report.ledger_generation, clock.now()) if with_ledger else host.report_generation + 1
 
 
 def _ledger_if_changed(

@@ -118,7 +118,7 @@ class Reconciler:
         if plan.wake_agent or any(device.dirty for device in stored):
             self._notifier.wake(conductor=False, agents=[host.name])
         if host.deleted:
-            self._db.run(worklist.delete_if_empty, host.id)
+            self._db.run(worklist.finish_deleting, host.id)
 
     def _claim_root(self, host: Host, reader: TreeReader | None, outcome: _Outcome) -> Obstacle | None:
         """A root provider belongs to one host. If another has this one, returns what blocks all of our devices."""

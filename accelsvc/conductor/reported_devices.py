@@ -30,7 +30,7 @@ def store(conn: sa.Connection, host: Host, changes: ReportChanges, cleaned: Sequ
     if cleaned or moved:  # otherwise the updates below are the only locks, and they come in the right order
         updated = (update.device.id for update in changes.updates)
         devices.lock(conn, {*updated, *moved, *(binding.device_id for binding in cleaned)})
-    # A device that has just become one-time was so when its last guest's place was cleaned.
+    # One report may say both that a place is clean and that its rule has gained `one_time_use`. The mark comes first.
     newly_one_time = {u.device.id for u in changes.updates if u.facts.one_time_use and not u.device.facts.one_time_use}
     marked = bindings.apply(conn, BindingEvent.MARK_ONE_TIME, (b for b in cleaned if b.device_id in newly_one_time))
     bindings.apply(conn, BindingEvent.CLEANED, {binding.uuid: binding for binding in (*cleaned, *marked)}.values())

@@ -32,12 +32,14 @@ def take_back(conn: sa.Connection, host: ReportState, ledger: Ledger) -> None:
 
     restored = [(_restore_device(conn, host, copy, stored.get(copy.uuid)), copy) for copy in ledger.devices]
     known = ledgers.bindings_by_uuid(conn, [binding.uuid for binding in ledger.bindings])
-    for device, copy in restored:
-        for entry in copy.bindings:
-            if found := known.get(entry.binding.uuid):
-                _catch_up(conn, device, found, entry.binding)
-            else:
-                _restore_binding(conn, device, entry, ledger)
+    entries = [(device, entry) for device, copy in restored for entry in copy.bindings]
+    # Those that the backup has go first: an ARQ that has been bound again must have left its earlier binding.
+    for device, entry in entries:
+        if found := known.get(entry.binding.uuid):
+            _catch_up(conn, device, found, entry.binding)
+    for device, entry in entries:
+        if entry.binding.uuid not in known:
+            _restore_binding(conn, device, entry, ledger)
 
 
 def _end(conn: sa.Connection, ended: list[Binding]) -> None:
@@ -108,19 +110,22 @@ def _restore_binding(conn: sa.Connection, device: StoredDevice, entry: LedgerBin
         return
 
     # A server has the ARQs of one bind. It may have been shelved or evacuated before or after this one.
-    rivals = [e for e in ledgers.bound_to(conn, binding.instance_uuid, binding.arq_uuid) if e.binding.uuid not in ours]
+    other_binds = [
+        e for e in ledgers.bound_to(conn, binding.instance_uuid, binding.arq_uuid) if e.binding.uuid not in ours
+    ]
     profile = next((profile for profile in ledger.profiles if profile.name == entry.profile_name), None)
-    if profile is None or entry.group_id is None or any(rival.bound_at > entry.bound_at for rival in rivals):
+    if profile is None or entry.group_id is None or any(other.bound_at > entry.bound_at for other in other_binds):
         bindings.apply(conn, BindingEvent.RELEASE, ledgers.bindings_by_uuid(conn, [binding.uuid]).values())
         return
-    # A function serves one guest. Another that has it is from before this one, or was given it after the restore.
+    # The database may give this function to another server too: one that left it before this bind, or one that was
+    # bound between the restore and the host's first report. The ledger's guest is the one that keeps it.
     intruders = [
         other
         for other in holding
         if other.place == binding.place and "MDEV" not in (other.handle_type, binding.handle_type)
         if other.state is BindingState.BOUND and other.uuid not in ours
     ]
-    for other in (*(rival.binding for rival in rivals), *intruders):
+    for other in (*(bind.binding for bind in other_binds), *intruders):
         LOG.warning(
             "Released ARQ %s of server %s, to restore ARQ %s", other.arq_uuid, other.instance_uuid, binding.arq_uuid
         )

@@ -28,8 +28,9 @@ def take(conn: sa.Connection, ids: Sequence[int]) -> list[Pending]:
     """Each announcement goes to one caller, once."""
     # A release locks several of these rows too. InnoDB does that by id, as here. PostgreSQL keeps to no order, so
     # waiting for it could deadlock; a row that is skipped is taken in the next round.
-    select = sa.select(*usage.COLUMNS, c.id, c.pending_announcements, c.request_id).where(c.id.in_(ids)).order_by(c.id)
+    select = sa.select(c.id, c.pending_announcements, c.request_id).where(c.id.in_(ids)).order_by(c.id)
     rows = conn.execute(select.with_for_update(skip_locked=conn.dialect.name == "postgresql")).all()
     conn.execute(bindings.update().where(c.id.in_([row.id for row in rows])).values(pending_announcements=0))
-    pending = (Pending(Announcement(row.pending_announcements), usage.record(row), row.request_id) for row in rows)
+    records = usage.of_bindings(conn, [row.id for row in rows])
+    pending = (Pending(Announcement(row.pending_announcements), records[row.id], row.request_id) for row in rows)
     return [item for item in pending if item.announcements]

@@ -27,7 +27,6 @@ _ARQ = columns_of(
     profile_name=profiles.c.name,
     hostname=bindings.c.hostname,
     rp_uuid=bindings.c.rp_uuid,
-    device_type=devices.c.type,
     device_replaced=devices.c.replaced,
     device_marks=devices.c.marks,
     handle=None,

@@ -32,7 +32,7 @@ _ADVANCE = (
         c.one_time == sa.bindparam("old_one_time"),
         c.device_id == sa.bindparam("old_device_id"),
     )
-    .values(check_at=None, pending_announcements=c.pending_announcements + sa.bindparam("announcement"))
+    .values(pending_announcements=c.pending_announcements + sa.bindparam("announcement"))
 )
 _INSERT = bindings.insert()
 
@@ -134,6 +134,8 @@ def _changes(before: Binding, after: Binding) -> dict[str, Any]:
         "one_time": after.one_time,
         "announcement": 0,
     }
+    if after.state != before.state:
+        changes["check_at"] = None  # the reaper asks only about bound ones
     if after.slot != before.slot:
         changes["slot"] = after.slot
     if after.released_at != before.released_at:

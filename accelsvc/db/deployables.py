@@ -20,7 +20,8 @@ c = deployables.c
 COLUMNS = columns_of(Deployable, deployables)
 _OF_DEVICES = sa.select(*COLUMNS).where(c.device_id.in_(sa.bindparam("ids", expanding=True))).order_by(c.id)
 _PUBLISHED = _OF_DEVICES.add_columns(c.adopted, c.adopted_traits, *columns_of(SyncState, deployables))
-# Outer joins, and a test that NULL passes, make MySQL read a page in order and not sort the whole table.
+# With an inner join MySQL starts at the hosts and sorts the whole table for each page. It would turn the outer join
+# into one for a condition that is false on NULL, hence `IS NOT TRUE`.
 _SUMMARIES = (
     sa.select(*columns_of(DeployableSummary, deployables, driver=devices.c.driver))
     .select_from(deployables.outerjoin(devices).outerjoin(hosts))

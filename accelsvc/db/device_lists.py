@@ -14,7 +14,8 @@ from accelsvc.model.errors import NotFound
 from accelsvc.model.inventory import Health
 
 c = devices.c
-# An outer join, and a test that NULL passes, make MySQL read a page in order and not sort the whole table.
+# With an inner join MySQL starts at the hosts and sorts the whole table for each page. It would turn the outer join
+# into one for a condition that is false on NULL, hence `IS NOT TRUE`.
 _SUMMARIES = (
     sa.select(*columns_of(DeviceSummary, devices, disabled=DISABLED, hostname=hosts.c.hostname))
     .select_from(devices.outerjoin(hosts))

@@ -10,12 +10,10 @@ from accelsvc.db import devices as device_queries
 from accelsvc.db import paging
 from accelsvc.db.records import columns_of
 from accelsvc.db.tables import devices, hosts
-from accelsvc.model import marks
 from accelsvc.model.devices import StoredDevice
 from accelsvc.model.errors import Code, Conflict, NotFound
 from accelsvc.model.host import MAX_CLOCK_SKEW, Host, HostStatus
 from accelsvc.model.inventory import Health
-from accelsvc.model.marks import MarkKind
 
 c = hosts.c
 _SELECT = sa.select(*columns_of(Host, hosts))
@@ -127,7 +125,7 @@ def _what_a_delete_would_lose(device: StoredDevice) -> str | None:
         return "the one_time_use mark"
     if device.bindings and device.facts.stateful:
         return "the pending erase"
-    return "the marks" if marks.without(device.marks, MarkKind.RESTORING) else None
+    return None
 
 
 def _is_recent(time: sa.ColumnElement[object], seconds: float) -> sa.ColumnElement[bool]:

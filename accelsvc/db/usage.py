@@ -1,6 +1,6 @@
 """Bindings as the record of who held which place, from when to when."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -21,7 +21,7 @@ _AS_STORED = columns_of(
     type=c.type_id,
     **dict.fromkeys(("bound_at", "released_at", "seconds")),
 )
-COLUMNS = [*_AS_STORED, c.bound_at, c.released_at]
+_COLUMNS = [*_AS_STORED, c.bound_at, c.released_at]
 
 
 def listing(
@@ -32,16 +32,20 @@ def listing(
     page: paging.Page,
 ) -> list[Usage]:
     """The binds that lasted for any part of a period."""
-    select = paging.matching(sa.select(*COLUMNS), dict(c.items()), filters)
+    select = paging.matching(sa.select(*_COLUMNS), dict(c.items()), filters)
     if start:
         select = select.where(c.released_at.is_(None) | (c.released_at > start))
     if end:
         select = select.where(c.bound_at < end)
-    return [record(row) for row in paging.fetch(conn, select, page, c.uuid)]
+    return [_record(row) for row in paging.fetch(conn, select, page, c.uuid)]
 
 
-def record(row: Row) -> Usage:
-    """From a row that starts with `COLUMNS`."""
+def of_bindings(conn: sa.Connection, ids: Sequence[int]) -> dict[int, Usage]:
+    """By the bindings' ids."""
+    return {row.id: _record(row) for row in conn.execute(sa.select(*_COLUMNS, c.id).where(c.id.in_(ids)))}
+
+
+def _record(row: Row) -> Usage:
     bound_at, released_at = row.bound_at, row.released_at
     return Usage(  # type: ignore[misc]
         *row[: len(_AS_STORED)],

@@ -13,7 +13,8 @@ from accelsvc.common import clock
 from accelsvc.db import hosts as host_queries
 from accelsvc.db.engine import Stale
 from accelsvc.db.hosts import UPDATE
-from accelsvc.db.tables import devices, hosts
+from accelsvc.db.tables import deployables, devices, hosts
+from accelsvc.model import names
 from accelsvc.model.host import MAX_CLOCK_SKEW, Host
 from accelsvc.model.placement import Node
 
@@ -98,11 +99,30 @@ def remember_root_traits(conn: sa.Connection, host_id: int, generation: int, tra
     conn.execute(UPDATE, {"host": host_id, "root_generation": generation, "root_traits": traits})
 
 
-def delete_if_empty(conn: sa.Connection, host_id: int) -> None:
-    """Finish deleting a host. A disabled one keeps its row, hidden, so that it is still disabled if it comes back."""
-    gone = (c.id == host_id) & c.deleted & ~sa.exists().where(devices.c.host_id == host_id)
-    conn.execute(hosts.delete().where(gone, c.disabled.is_(None)))
+def doubt_root_traits(conn: sa.Connection, host_id: int) -> None:
+    """Have the host verified now, with its root's traits read again."""
+    conn.execute(UPDATE, {"host": host_id, "root_traits": None, "verify_at": clock.now()})
+
+
+def finish_deleting(conn: sa.Connection, host_id: int) -> None:
+    """Once a deleted host has no providers, delete its row, or hide it if it or one of its devices is marked.
+
+    The marks then still hold if the host comes back.
+    """
+    own = devices.c.host_id == host_id
+    unfinished = devices.c.dirty_since.is_not(None) | sa.exists().where(deployables.c.device_id == devices.c.id)
+    gone = (c.id == host_id) & c.deleted & ~sa.exists().where(own, unfinished)
+    conn.execute(hosts.delete().where(gone, c.disabled.is_(None), ~sa.exists().where(own)))
     conn.execute(hosts.update().where(gone).values(root_name=None, root_uuid=None, verify_at=NEVER))
+
+
+def roots_with_our_driver(conn: sa.Connection) -> dict[str, int]:
+    """The ids of the hosts that were last seen to have accelsvc's Nova driver, by the UUIDs of their roots."""
+    has_trait = sa.type_coerce(c.root_traits, sa.Text).contains(names.NOVA_DRIVER_TRAIT)
+    return {
+        row.root_uuid: row.id
+        for row in conn.execute(sa.select(c.root_uuid, c.id).where(has_trait, c.root_uuid.is_not(None)))
+    }
 
 
 def _times(verify_interval: float) -> dict[str, object]:

@@ -39,7 +39,6 @@ class Arq(Struct, frozen=True):
     instance_uuid: str | None = None
     hostname: str | None = None
     rp_uuid: str | None = None
-    device_type: str | None = None
     device_replaced: bool | None = None  # other hardware is at the device's address
     device_marks: tuple[Mark, ...] = ()
     handle: AttachHandle | None = None
@@ -66,9 +65,8 @@ class Arq(Struct, frozen=True):
             return {}
         info: HandleInfo = dict(handle.info)
         if handle.type == "PCI":
-            if self.device_type == "NIC":
-                # Nova fails on a port's handle that lacks this key, and a bind does not say whether it is for a port.
-                info.setdefault("physical_network", None)
+            # Nova fails on a port's handle that lacks this key, and a bind does not say whether it is for a port.
+            info.setdefault("physical_network", None)
             # Nova asks for 2.0, and must never rebind an unmanaged function.
             if described or not handle.managed:
                 info["managed"] = handle.managed

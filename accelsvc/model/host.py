@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
 
@@ -19,6 +19,7 @@ class ReportState(Struct, frozen=True):
 
     id: int
     name: str
+    hostname: str
     machine_id: str | None  # None until an agent that keeps one has reported
     boot_id: str | None  # of the machine that reported last
     report_generation: int  # rises with each accepted report
@@ -44,6 +45,7 @@ class Sender:
     name: str
     machine_id: str | None  # the agent of 1.0.0 keeps none
     boot_id: str
+    root_names: tuple[str, ...] | None = None  # only a whole report has them
 
     def is_known_as(self, host: ReportState) -> bool:
         return host.name == self.name and self.machine_id in (None, host.machine_id)
@@ -53,6 +55,14 @@ class Sender:
 class Identification:
     host: ReportState | None  # None for a new host
     refusal: str | None = None  # why the sender is not that host
+
+
+def next_generation(host: ReportState, at_least: int, now: datetime) -> int:
+    """For a reply that may carry a ledger. It follows the clock, so that no earlier backup can have a higher one.
+
+    Counting alone would not do: after a restore the count starts again from that backup's.
+    """
+    return max(host.report_generation + 1, at_least + 1, int(now.replace(tzinfo=UTC).timestamp() * 1000))
 
 
 def identify(sender: Sender, hosts: Sequence[ReportState], patience: float, now: datetime) -> Identification:
@@ -73,6 +83,13 @@ def identify(sender: Sender, hosts: Sequence[ReportState], patience: float, now:
             host,
             f"another machine has the name {sender.name}. If that is gone for good, run `openstack accelerator host "
             f"delete {sender.name}`. If this is it, write its machine_id to host-id in [agent] state_dir",
+        )
+    # A disk that was cloned has the id too. A machine that was renamed still has its hypervisor's name.
+    if host.name != sender.name and sender.root_names is not None and host.hostname not in sender.root_names:
+        return Identification(
+            host,
+            f"this machine has the id of the host {host.name}, but neither of its names. If it is a clone, empty "
+            f"[agent] state_dir. If it is that host, set [agent] resource_provider_name to {host.hostname}",
         )
     if host.boot_id and is_recent(host.last_seen_at, patience, now):
         return Identification(host, f"another machine, or this one before its reboot, has just reported as {host.name}")

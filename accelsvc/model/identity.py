@@ -44,7 +44,8 @@ def match(stored: Sequence[Device], reported: Sequence[Device]) -> dict[int, Mat
         taken = set()
         for position, device in enumerate(reported):
             fitting = (index for key in keys(device) for index in candidates[key] if index not in taken)
-            found = next((index for index in fitting if _is_believable(stored[index], device, evidence)), None)
+            believable = (index for index in fitting if _is_believable(stored[index], device, evidence))
+            found = next((i for i in believable if not _may_be_one_board(stored[i], device, stored, reported)), None)
             if position not in matches and found is not None:
                 matches[position] = Match(found, evidence)
                 taken.add(found)
@@ -69,6 +70,19 @@ def _is_believable(old: Device, new: Device, evidence: Evidence) -> bool:
         return True
     in_other_slot = bool(old.location and new.location) and not _in_one_slot(old, new)
     return not (in_other_slot or _serials_differ(old, new))
+
+
+def _may_be_one_board(old: Device, new: Device, stored: Sequence[Device], reported: Sequence[Device]) -> bool:
+    """Whether a serial number that seems to have moved may be that of a board with two devices on it.
+
+    VPD describes a board, and cannot be read from a device that a guest has open. So its number may show on each of
+    the devices in turn, while both stay where they are.
+    """
+    shared = set(old.serials) & set(new.serials)
+    if old.address == new.address or not shared or not all(serial.startswith("vpd:") for serial in shared):
+        return False
+    still_there = any(other.identity == old.identity and not _serials_differ(old, other) for other in reported)
+    return still_there and any(other.identity == new.identity and not _serials_differ(other, new) for other in stored)
 
 
 def _in_one_slot(one: Device, other: Device) -> bool:

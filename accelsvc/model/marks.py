@@ -14,7 +14,7 @@ class MarkKind(StrEnum):
     INHERITED = "inherited"
     # It may be other hardware than its own guests had, so their handles are not served either.
     UNIDENTIFIED = "unidentified"
-    # The database is older than its agent's ledger. Only taking the ledger back lifts this.
+    # The database was restored. Only its agent's next whole report, with its ledger if that is newer, lifts this.
     RESTORING = "restoring"
 
     @classmethod
@@ -31,7 +31,7 @@ class Mark:
     reason: str
 
 
-RESTORING = Mark(MarkKind.RESTORING, "the database is older than its agent's ledger, and has not taken that back yet")
+RESTORING = Mark(MarkKind.RESTORING, "the database was restored, and has yet to hear its agent's ledger")
 
 
 def without(marks: Collection[Mark], *kinds: MarkKind) -> tuple[Mark, ...]:

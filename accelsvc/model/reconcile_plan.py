@@ -29,7 +29,7 @@ class Circumstances:
     forget_after: timedelta  # how long a provider or a device that nothing uses is kept
     orphan_grace: timedelta  # how long an allocation may be without an ARQ before that is a problem
     agent_is_up: bool = True
-    host_deleted: bool = False  # its devices go at once, even those with marks and pending clean-ups
+    host_deleted: bool = False  # its providers go at once, and its pending clean-ups are given up
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,10 +220,11 @@ class _Planner:
         if holder == uuid and wanted in self._names:
             return wanted
         if holder != uuid and holder in self._ours:
-            if self._wanted_names[holder] != wanted:  # otherwise both have gone from one address, and neither yields
+            # Two missing cards that had one address want the same name for good. Then this one keeps the other name.
+            if self._wanted_names[holder] != wanted:
                 self.plan.recheck_by(self._now)
             wanted = f"{wanted[: names.MAX_PROVIDER_NAME - 9]}_{uuid[:8]}"
-        self._names = {name: holder for name, other in self._names.items() if other != uuid} | {wanted: uuid}
+        self._names = {name: other for name, other in self._names.items() if other != uuid} | {wanted: uuid}
         return wanted
 
     def _new_offer(self, device: StoredDevice, deployable: PublishedDeployable, written: Provider) -> Offer | None:
@@ -253,10 +254,12 @@ class _Planner:
         }
 
     def _may_forget(self, device: StoredDevice) -> bool:
-        has_marks = bool(device.bindings or device.marks or device.facts.health_mark) or device.disabled is not None
+        # These outlast even a delete of the host, which is how a machine that was installed anew comes back.
+        if device.marks or device.facts.health_mark or device.own_disabled is not None:
+            return False
         if device.facts.health is not Health.MISSING or device.has_guests:
             return False
-        if has_marks and not self._when.host_deleted:
+        if (device.bindings or device.disabled is not None) and not self._when.host_deleted:
             return False
         return self._has_lasted(device.missing_since or self._now, self._when.forget_after)
 

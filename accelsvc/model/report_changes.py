@@ -68,8 +68,8 @@ def compare(stored: Sequence[StoredDevice], report: HostReport) -> ReportChanges
     arrivals = [facts for position, facts in enumerate(report.devices) if position not in matches]
     left_out = {device.id: facts for device, facts in zip(stored, known, strict=True) if device.id not in found}
     gone = [device for device in stored if device.id in left_out and hardware.has_lost(left_out[device.id])]
-    by_address_alone = [stored[match.stored] for match in matches.values() if match.evidence is Evidence.ADDRESS]
-    doubts = _Doubts(gone, by_address_alone, arrivals)
+    unproven = [stored[match.stored] for match in matches.values() if match.evidence is not Evidence.SERIAL]
+    doubts = _Doubts(gone, unproven, arrivals)
 
     updates = []
     for device in stored:
@@ -191,15 +191,16 @@ class _Hardware:
 class _Doubts:
     """The marks for devices of which it cannot be told which stored one they are."""
 
-    def __init__(self, gone: list[StoredDevice], by_address_alone: list[StoredDevice], arrivals: list[Device]) -> None:
+    def __init__(self, gone: list[StoredDevice], unproven: list[StoredDevice], arrivals: list[Device]) -> None:
+        """`unproven` were found again by their slot or address, and not by a serial number."""
         self._gone = gone
         # If one card of a model has just left its address and another has appeared, the buses may have been
-        # renumbered. Each card that seems to have stayed may then be its neighbour.
+        # renumbered, the root buses too. Each card that seems to have stayed may then be its neighbour.
         just_gone = [device.facts for device in gone if device.facts.health is not Health.MISSING]
-        returned = [device for device in by_address_alone if device.facts.health is Health.MISSING]
+        returned = [device for device in unproven if device.facts.health is Health.MISSING]
         appeared = [*arrivals, *(device.facts for device in returned)]
         shifted_models = {_model(old) for old in just_gone for new in appeared if _may_have_moved(old, new)}
-        self._shifted = [device for device in by_address_alone if _model(device.facts) in shifted_models]
+        self._shifted = [device for device in unproven if _model(device.facts) in shifted_models]
         self._returned = {device.id for device in returned}
 
     def of_arrival(self, facts: Device) -> tuple[Mark, ...]:
@@ -208,7 +209,10 @@ class _Doubts:
 
     def of_matched(self, device: StoredDevice) -> tuple[Mark, ...]:
         if all(device.id != other.id for other in self._shifted):
-            return _inherited(device.facts, self._gone) if device.id in self._returned else ()
+            # One that is back in its own slot can only be mistaken for what was in that slot meanwhile.
+            slot = device.facts.location
+            meanwhile = [other for other in self._gone if not slot or other.facts.location in ("", slot)]
+            return _inherited(device.facts, meanwhile) if device.id in self._returned else ()
         others = [other for other in (*self._gone, *self._shifted) if other.id != device.id]
         inherited = _inherited(device.facts, [other for other in others if _model(other.facts) == _model(device.facts)])
         reason = "cards of its model have changed their addresses, and it has no serial number to tell it by"

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass, replace
 
-from accelsvc.model.inventory import BlockedCode, Cleanup, Device, HostReport
+from accelsvc.model.inventory import BlockedCode, Cleanup, Device, Health, HostReport
 from accelsvc.rpc import wire
 
 VERSION = "1.0"
@@ -50,4 +50,6 @@ def _translate(device: Device) -> Device:
         else offer
         for offer in device.offers
     )
-    return replace(device, places=places, offers=offers)
+    # They have no field for a line of the health file, which is their only other cause of this health.
+    is_marked = device.health is Health.UNHEALTHY and device.reason != "it has fallen off the PCI bus"
+    return replace(device, places=places, offers=offers, health_mark=device.reason if is_marked else None)

@@ -25,9 +25,9 @@ def start(cloud):
             "keystone_authtoken": keystone.authtoken(site, "neutron"),
             "oslo_concurrency": {"lock_path": site.state / "locks"},
             "ml2": {
-                "type_drivers": "local",
+                "type_drivers": "local,flat",
                 "project_network_types": "local",
-                "mechanism_drivers": "openvswitch",
+                "mechanism_drivers": "openvswitch,sriovnicswitch",
                 "extension_drivers": "port_security,port_device_profile",
             },
         },

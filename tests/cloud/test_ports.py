@@ -7,15 +7,29 @@ from tests.host.trees import Host
 
 NIC = "0000:18:00.0"
 DEVICES = f'version: 1\ndevices:\n  - {{driver: pci, match: {{address: "{NIC}"}}}}\n'
+# Neutron binds such a port only on a host that has this agent on record.
+SRIOV_AGENT = f"""
+INSERT INTO agents (id, agent_type, `binary`, topic, host, created_at, started_at, heartbeat_timestamp, configurations)
+VALUES (UUID(), 'NIC Switch agent', 'none', 'N/A', '{COMPUTES[0]}', UTC_TIMESTAMP(), UTC_TIMESTAMP(), UTC_TIMESTAMP(),
+    '{{"device_mappings": {{"physnet1": ["eth0"]}}}}')
+"""
 
 
 def test_a_port_gets_a_network_device_whose_rule_has_no_physical_network(cloud, servers, tmp_path):
     tree = Host(tmp_path / "sys")
     tree.function(NIC, "15b3", "1017", "020000", driver="vfio-pci")
     cloud.accelsvc.serve([Agent(COMPUTES[0], DEVICES, tree.root)])
+    cloud.storage.sql(SRIOV_AGENT, "neutron")
+    flat = {
+        "provider:network_type": "flat",
+        "provider:physical_network": "physnet1",
+        "project_id": cloud.project_id("demo"),
+    }
+    network = cloud.client("neutron").post("/v2.0/networks", {"network": flat})["network"]["id"]
     neutron = cloud.client("neutron", "demo")
+    neutron.post("/v2.0/subnets", {"subnet": {"network_id": network, "ip_version": 4, "cidr": "198.19.0.0/24"}})
     port = {
-        "network_id": neutron.get("/v2.0/networks?shared=true")["networks"][0]["id"],
+        "network_id": network,
         "device_profile": cloud.accelerator().new_profile({"resources:CUSTOM_PCI": "1"}),
         "binding:vnic_type": "accelerator-direct",
     }

@@ -27,7 +27,7 @@ def test_servers_from_after_the_backup_start_again_with_their_own_devices(cloud,
     cloud.storage.new_database("accelsvc")
     if loss == "restored":
         cloud.storage.load("accelsvc", backup)
-    cloud.accelsvc.manage("db", "sync")
+    cloud.accelsvc.manage("db", "restored")
     assert cloud.storage.sql("SELECT uuid FROM arqs", "accelsvc") == ""
     cloud.processes.start("accelsvc-conductor-0")
     until(lambda: len(cloud.storage.sql("SELECT uuid FROM arqs", "accelsvc").split()) == len(booted))

@@ -182,3 +182,56 @@ def test_an_iommu_group_serves_one_server_though_its_function_is_no_longer_selec
     assert instance in host.at(management)["reason"]
     host.delete(instance), host.clean()
     assert is_on_sale(host, management)
+
+
+@pytest.mark.parametrize("how", ["drain", "one_time_use"])
+def test_a_mark_outlasts_a_reflash_back_to_an_earlier_id(machine, how):
+    slot = BY["slot"](1) | {"one_time_use": True}
+    host = machine(card(A, **slot))
+    host.report(card(A, "5005", **slot))
+    if how == "drain":
+        host.act(A, "disable")
+    else:
+        host.delete(host.boot(PCI, index=host.index(A))), host.clean()
+    host.report(card(A, **slot))
+    assert not is_on_sale(host, A)
+
+
+def test_renumbered_root_buses_do_not_give_a_server_its_neighbours_card(rig, machine):
+    def under_root(bus):
+        return card(f"0000:{bus + 1:02x}:00.0", location=f"0000:{bus:02x}:01.1/00.0")
+
+    host = machine(under_root(0x20), under_root(0x40))
+    instance = host.boot(PCI, index=1)
+    host.report(under_root(0x40), under_root(0x60))
+    assert "cannot be told" in handle_refusal(rig, instance)
+
+
+def test_a_boards_serial_number_that_shows_on_its_devices_in_turn_moves_no_handle(rig, machine):
+    first, second, board = BY["slot"](1), BY["slot"](2), {"serials": ("vpd:X/0",)}
+    host = machine(card(A, **first), card(B, **second, **board))
+    instance = host.boot(PCI, index=1)
+    host.report(card(A, **first, **board), card(B, **second))
+    assert address_in(rig.nova.arqs_of(instance)[0]) == B
+
+
+def test_a_disk_whose_server_got_its_successor_is_withheld_when_it_returns(rig, machine):
+    old, new = (card(A, serials=(f"nvme:{n}",), stateful=True) for n in range(2))
+    host = machine(old)
+    host.boot(PCI)
+    path = f"/v2/devices/{host.at(A)['uuid']}/clear"
+    host.report(replace(new, product_id="5005"))
+    assert "same model" in rig.admin("POST", path, {"force": True}).fault
+    host.report(new)
+    rig.admin.ok("POST", path, {"force": True})
+    host.report(new, card(B, serials=old.serials, stateful=True))
+    assert "not been wiped" in host.at(B)["reason"]
+
+
+def test_a_leak_is_still_reaped_after_its_rule_gains_one_time_use(rig, machine, nova):
+    host = machine(card(A))
+    leaked = host.boot(PCI, allocate=False)
+    nova.put(leaked, "another host")
+    host.report(card(A, one_time_use=True))
+    rig.reap()
+    assert rig.nova.arqs_of(leaked) == []

@@ -1,5 +1,7 @@
 """A host is its machine, not its name."""
 
+import shutil
+
 import pytest
 
 from accelsvc.agent.memory import HostMemory
@@ -99,3 +101,30 @@ def test_a_state_folder_that_cannot_serve_is_refused_with_the_cause(tmp_path):
     (tmp_path / "host-id").write_bytes(b"\xff")
     with pytest.raises(ConfigError, match="not a UUID"):
         HostMemory(tmp_path)
+
+
+def test_a_clone_is_refused_but_a_machine_that_was_renamed_and_rebooted_is_not(make_rig, tmp_path):
+    rig = make_rig()
+    host = Machine(rig, tmp_path / "first", hardware.card())
+    shutil.copytree(tmp_path / "first", tmp_path / "clone")
+    rig.pass_time(86400)
+    clone = Host(rig, "clone", "another boot", HostMemory(tmp_path / "clone"))
+    assert "clone" in clone.report(hardware.card()).refusal
+    host.restart(name="renamed", reboot=True)
+    assert host.beat().refusal is None
+
+
+def test_a_host_that_is_installed_anew_keeps_the_drains_of_its_cards(rig, tmp_path):
+    cards = hardware.card(), hardware.card("0000:5f:00.0")
+    host = Machine(rig, tmp_path / "first", *cards)
+    host.act(cards[0].address, "disable", reason="bad memory")
+    host.state_dir = tmp_path / "second"
+    host.restart(reboot=True)
+    assert host.beat().refusal
+    rig.admin.ok("DELETE", f"/v2/hosts/{host.name}")
+    rig.settle()
+    assert rig.placement.children(host.root) == {}
+    assert rig.admin.get("/v2/devices")["devices"] == []
+    host.beat()
+    assert [device["reason"] for device in host.devices()] == ["bad memory", None]
+    assert [host.free(host.index(card.address)) for card in cards] == [{"CUSTOM_PCI": 0}, {"CUSTOM_PCI": 1}]

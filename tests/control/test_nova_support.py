@@ -5,6 +5,8 @@ from uuid import uuid4
 
 import pytest
 
+from accelsvc.clients.placement import Placement
+from accelsvc.conductor import driver_watch
 from accelsvc.model.inventory import Place
 from tests.support import hardware
 
@@ -52,7 +54,8 @@ def test_a_device_is_offered_only_while_its_nova_can_attach_it(rig, device, grou
     instance = host.boot(group)
 
     rig.placement.set_part(host.root, "traits", stock_nova)
-    rig.verify()
+    driver_watch.check(rig.db, Placement(rig.conf))
+    rig.settle()
     assert cause in host.devices()[0]["reason"]
     assert not any(host.free(0).values())
     assert rig.nova.arqs_of(instance)[0]["attach_handle_type"]
@@ -72,19 +75,19 @@ def test_with_our_driver_a_class_may_be_shared_with_novas_mdevs_but_a_card_may_n
 
 ADDRESS = {"domain": "0000", "bus": "5e", "device": "00", "function": "0"}
 MDEV = ADDRESS | {"asked_type": "nvidia-231"}
+FUNCTION = ADDRESS | {"physical_network": None}
 PLAIN = {"stateful": False, "numa_node": None}
 
 
 @pytest.mark.parametrize(
     ("device", "group", "before", "added"),
     [
-        (hardware.card(), PCI, ADDRESS, PLAIN | {"managed": True}),
-        (UNMANAGED, PCI, ADDRESS | {"managed": False}, PLAIN),
-        (hardware.card(stateful=True, numa_node=1), PCI, ADDRESS, {"managed": True, "stateful": True, "numa_node": 1}),
-        (hardware.card(type="NIC"), PCI, ADDRESS | {"physical_network": None}, PLAIN | {"managed": True}),
+        (hardware.card(), PCI, FUNCTION, PLAIN | {"managed": True}),
+        (UNMANAGED, PCI, FUNCTION | {"managed": False}, PLAIN),
+        (hardware.card(stateful=True, numa_node=1), PCI, FUNCTION, {"managed": True, "stateful": True, "numa_node": 1}),
         (hardware.t4("0000:5e:00.0"), VGPU, MDEV, {"stateful": False, "numa_node": 0}),
     ],
-    ids=["plain", "unmanaged", "disk", "nic", "mdev"],
+    ids=["plain", "unmanaged", "disk", "mdev"],
 )
 def test_the_keys_of_a_handle_at_each_version(rig, device, group, before, added):
     instance = host_with(rig, [*NOVA_34, DRIVER], device).boot(group)

@@ -58,17 +58,20 @@ def assert_shows_the_same(rig, recorded):
         api = rig.admin.at("2.3") if collection == "accelerator_requests" else rig.admin
         (after,) = api.get(f"/v2/{collection}").values()
         assert [{key: new[key] for key in old} for old, new in zip(before, after, strict=True)] == [
-            with_managed(item) for item in before
+            with_new_keys(item) for item in before
         ]
     for uuid, holders in recorded["holders"].items():
         assert rig.admin.get(f"/v2/devices/{uuid}/explanation")["holders"] == holders
 
 
-def with_managed(item):
-    """The handle of a vendor-VFIO vGPU now says that it is unmanaged."""
-    if item.get("attach_handle_info", {}).get("bus") != "41":
+def with_new_keys(item):
+    """A PCI handle now has the key that a port needs, and that of a vendor-VFIO vGPU says that it is unmanaged."""
+    if item.get("attach_handle_type") != "PCI":
         return item
-    return item | {"attach_handle_info": item["attach_handle_info"] | {"managed": False}}
+    info = item["attach_handle_info"]
+    return item | {
+        "attach_handle_info": info | {"physical_network": None} | ({"managed": False} if info["bus"] == "41" else {})
+    }
 
 
 def test_it_shows_the_same_and_goes_on_working(released, recorded):

@@ -1,11 +1,14 @@
 """The agents' ledgers bring back what a restored or emptied database has lost."""
 
+from argparse import Namespace
 from dataclasses import replace
 
 import pytest
 
+from accelsvc.manage import database
 from accelsvc.rpc import wire
 from tests.support import hardware
+from tests.support.client import ARQS
 from tests.support.hardware import address_in
 from tests.support.rig import Machine
 
@@ -156,3 +159,39 @@ def test_the_agent_is_woken_to_fetch_its_ledger_after_a_bind(host, monkeypatch):
     assert woken == [host.name]
     host.beat(), host.rig.verify()
     assert woken == [host.name]
+
+
+def test_a_second_restore_from_a_newer_backup_loses_nothing_either(host):
+    older = host.rig.back_up()
+    for _ in range(20):
+        host.beat()
+    newer = host.rig.back_up()
+    older(), host.beat()
+    server = host.boot(PCI)
+    host.beat()
+    newer(), host.beat()
+    assert len(host.rig.nova.arqs_of(server)) == 1
+
+
+def test_an_arq_that_was_bound_again_after_the_backup_has_its_later_place(make_rig, tmp_path):
+    rig = make_rig()
+    host = Machine(rig, tmp_path, NIC, ONCE)
+    server = host.boot(PCI, index=1)
+    host.beat()
+    restore, uuid = rig.back_up(), rig.nova.arqs_of(server)[0]["uuid"]
+    rig.nova.ok("PATCH", ARQS, {uuid: [{"op": "remove", "path": "/hostname"}]})
+    host.clean()
+    assert rig.nova.bind([uuid], host.provider(0), server, host.hostname).status == 202
+    host.beat()
+    restore(), host.beat()
+    assert [address_in(arq) for arq in rig.nova.arqs_of(server)] == [VFS[0]]
+
+
+def test_db_restored_withholds_each_host_until_it_has_reported(host):
+    rig = host.rig
+    assert database.run(rig.conf, Namespace(action="restored")) == 0
+    assert host.try_boot(PCI, allocate=False)[1].status == 409
+    rig.settle()
+    assert host.free() == {"CUSTOM_PCI": 0}
+    host.beat()
+    assert host.free() == {"CUSTOM_PCI": 3}

@@ -102,6 +102,7 @@ LONG_IDLE = {"sync": SyncState(idle_since=NOW - DAY), "missing_since": NOW - DAY
         (stored(MISSING, binding(T4), **LONG_IDLE), EMPTY, True, "kept"),
         (stored(MISSING, binding(T4, state=BindingState.UNKNOWN), **LONG_IDLE), EMPTY, True, "kept"),
         (stored(MISSING, disabled="", **LONG_IDLE), EMPTY, False, "retired"),
+        (stored(MISSING, disabled="", own_disabled="", **LONG_IDLE), EMPTY, True, "retired"),
         (stored(MISSING, released(60), **LONG_IDLE), EMPTY, False, "retired"),
         (stored(MISSING, released(60), **LONG_IDLE), EMPTY, True, "forgotten"),
     ],
@@ -149,3 +150,24 @@ def test_strays_are_those_with_our_trait_or_with_nothing():
     found = plan_for(stored(T4), others=others)
     assert [stray.node.uuid for stray in found.strays] == ["idle", "busy", "half made"]
     assert found.problems == ["provider root_accel_busy has allocations, but the database does not know it"]
+
+
+@pytest.mark.parametrize(
+    ("in_placement", "planned"),
+    [
+        ([None, "b", "c"], ["a", "b", "c"]),
+        (["old", "a", "c"], ["a_1", "b", "c"]),
+        (["b", "a", "c"], ["a_1", "b", "c"]),
+        (["a_1", "b", "c"], ["a", "b", "c"]),
+    ],
+)
+def test_a_provider_takes_another_name_only_while_its_own_is_taken(in_placement, planned):
+    devices, children = [], {}
+    for number, (address, name) in enumerate(zip("abc", in_placement, strict=True), 1):
+        device, uuid = stored(replace(hardware.card(), address=address)), str(number)
+        devices.append(replace(device, id=number, deployables=(replace(device.deployables[0], rp_uuid=uuid),)))
+        children |= {uuid: Node(uuid, f"root_accel_{name}", 5, ROOT.uuid)} if name else {}
+    tree = ProviderTree(ROOT, children, contents=dict.fromkeys(children, EMPTY))
+    found = plan(devices, dict.fromkeys(range(1, 4)), tree, USUAL)
+    assert [device.providers[0].name.removeprefix("root_accel_") for device in found.devices] == planned
+    assert (found.recheck_at == NOW) == (planned != list("abc"))

@@ -86,7 +86,7 @@ def _watch_conductor(bench):
 
 
 def _reports(bench):
-    return int(bench.scalar("SELECT SUM(report_generation) FROM hosts"))
+    return int(bench.scalar(f"SELECT SUM(report_generation) FROM hosts WHERE {SIMULATED}"))
 
 
 def _silent_for(bench, seconds):

@@ -78,9 +78,13 @@ def _fill_from_devices() -> None:
                     conn.execute(mark, {"id": device_id})
             # Vendor-VFIO vGPUs were offered only on the operator's word that Nova attaches them unmanaged.
             offers = facts.get("offers", []) if facts["driver"] == "nvidia" else []
-            if unmanaged := [offer for offer in offers if offer["handle_type"] == "PCI" and offer.get("sizes")]:
-                for offer in unmanaged:
+            for offer in offers:
+                if offer["handle_type"] == "PCI" and offer.get("sizes"):
                     offer.update(managed=False, nova_attaches_unmanaged=True)
+            # The health file was the only other cause of this health.
+            if facts.get("health") == "unhealthy" and facts.get("reason") != "it has fallen off the PCI bus":
+                facts["health_mark"] = facts.get("reason")
+            if facts != json.loads(text):
                 values = {"facts": json.dumps(facts), "id": device_id}
                 conn.execute(sa.text("UPDATE devices SET facts = :facts WHERE id = :id"), values)
 
