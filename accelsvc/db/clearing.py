@@ -43,7 +43,7 @@ def clear(conn: sa.Connection, device_id: int, force: bool) -> int:
 
 
 def _successor(device: StoredDevice, stored: list[StoredDevice]) -> StoredDevice:
-    """The unused card of the same model at the device's address, which must be able to serve all of the device's guests."""
+    """The unused card of the same model at the device's address, which must be able to serve all its guests."""
     for other in stored:
         places = {place.key for place in other.facts.places}
         if (
