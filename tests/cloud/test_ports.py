@@ -18,7 +18,9 @@ VALUES (UUID(), 'NIC Switch agent', 'none', 'N/A', '{COMPUTES[0]}', UTC_TIMESTAM
 def test_a_port_gets_a_network_device_whose_rule_has_no_physical_network(cloud, servers, tmp_path):
     tree = Host(tmp_path / "sys")
     tree.function(NIC, "15b3", "1017", "020000", driver="vfio-pci")
-    cloud.accelsvc.serve([Agent(COMPUTES[0], DEVICES, tree.root)])
+    # Nova leaves a member's port ARQ behind, so only the reaper frees the place after the test.
+    options = {"conductor": {"verify_interval": 2, "orphan_grace": 1}}
+    cloud.accelsvc.serve([Agent(COMPUTES[0], DEVICES, tree.root)], options)
     cloud.storage.sql(SRIOV_AGENT, "neutron")
     flat = {
         "provider:network_type": "flat",

@@ -62,7 +62,12 @@ def test_sriov_is_followed(guest, service):
     service.shows(PF, 3)
     arq = service.bind(PF, CUSTOM_PCI=1)
     address = {"domain": "0000", "bus": "01", "device": "00", "function": "1"}
-    assert arq["attach_handle_info"] == address | {"physical_network": None, "managed": True, "stateful": True, "numa_node": None}
+    assert arq["attach_handle_info"] == address | {
+        "physical_network": None,
+        "managed": True,
+        "stateful": True,
+        "numa_node": None,
+    }
     service.release(arq)
     guest.run(f"echo 0 >{PCI}/{PF}/sriov_numvfs")
     until(lambda: service.device(PF)["health"] == "not_ready")
