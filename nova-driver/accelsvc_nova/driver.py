@@ -15,17 +15,19 @@ import nova.conf
 from keystoneauth1.exceptions import ClientException
 from nova import exception, version
 from nova.network import model as network_model
-from nova.virt.libvirt import config, driver, utils
+from nova.virt.libvirt import driver, utils
 from oslo_log import log
 
 from accelsvc_nova import hostdevs, mdevs, signatures
 from accelsvc_nova.arqs import Api, Arq, of_type
-from accelsvc_nova.errors import DeviceUnavailable, NotReady
-from accelsvc_nova.placement import DRIVER_TRAIT, Allocations, Placement, require_covered
+from accelsvc_nova.errors import DeviceUnavailable, NotReady, ParentMissing
+from accelsvc_nova.placement import DRIVER_TRAIT, Allocations, Placement, made_by_nova, require_covered
 
 CONF = nova.conf.CONF
 LOG = log.getLogger(__name__)
 _RETRY_SECONDS = 2
+# Shorter than the wait for the API: a parent needs only this host, and a dead card would hold up every boot.
+_PARENT_SECONDS = 60
 # In a server's system metadata: how many ARQs of its flavor it was spawned with.
 _ARQ_COUNT = "accelsvc_arq_count"
 
@@ -50,22 +52,24 @@ class LibvirtDriver(driver.LibvirtDriver):  # type: ignore[misc]
         self._arq_mdevs: set[str] = set()  # all that this process has prepared
         self._has_published_trait = False
         self._stopping = False
-        self._boot_deadline = 0.0
+        self._novas_providers: set[str] = set()
+        self._started_at = float("-inf")
         super().__init__(*args, **kwargs)
 
     @property
     def _placement(self) -> Placement:
-        return Placement(self.virtapi.reportclient, self._host.get_node_uuid())
+        return Placement(self.virtapi.reportclient, self._host.get_node_uuid(), self._novas_providers)
 
     # Starting and stopping nova-compute
 
     def init_host(self, host: str, *args: Any, **kwargs: Any) -> None:
         super().init_host(host, *args, **kwargs)
         self._stopping = False
-        self._boot_deadline = time.monotonic() + CONF.arq_binding_timeout
+        self._started_at = time.monotonic()
 
     def update_provider_tree(self, provider_tree: Any, nodename: str, *args: Any, **kwargs: Any) -> None:
         super().update_provider_tree(provider_tree, nodename, *args, **kwargs)
+        self._novas_providers = made_by_nova(provider_tree, nodename)
         if self._stopping:
             provider_tree.remove_traits(nodename, DRIVER_TRAIT)
         else:
@@ -101,6 +105,8 @@ class LibvirtDriver(driver.LibvirtDriver):  # type: ignore[misc]
     ) -> None:
         try:
             arqs = self._arqs_covering(instance, allocations)
+        except NotReady:
+            raise  # it may have passed when Nova tries the next host
         except DeviceUnavailable as error:
             # After any other exception Nova tries further hosts, and tells the owner only that it ran out of them.
             raise exception.BuildAbortException(instance_uuid=instance.uuid, reason=error.format_message()) from None
@@ -126,6 +132,17 @@ class LibvirtDriver(driver.LibvirtDriver):  # type: ignore[misc]
         before = (context, migration, instance, disk_info, network_info, image_meta, resize_instance)
         super().finish_migration(*before, allocations, *args, **kwargs)
 
+    def reboot(
+        self, context: Any, instance: Any, network_info: Any, reboot_type: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # A soft reboot starts the XML that libvirt already has.
+        if reboot_type == "SOFT" and (arqs := self._prepare_devices(context, instance, network_info)):
+            xml = self._host.get_guest(instance).get_xml_desc(dump_inactive=True)
+            if not self._has_exactly(xml, arqs, instance, network_info):
+                LOG.warning("The guest's accelerators have changed, so its reboot is a hard one", instance=instance)
+                reboot_type = "HARD"
+        super().reboot(context, instance, network_info, reboot_type, *args, **kwargs)
+
     def _hard_reboot(
         self,
         context: Any,
@@ -145,10 +162,10 @@ class LibvirtDriver(driver.LibvirtDriver):  # type: ignore[misc]
 
     def unrescue(self, context: Any, instance: Any, *args: Any, **kwargs: Any) -> None:
         # Nova starts the XML that it saved before the rescue. The host may have been rebooted or rewired since.
-        if arqs := self._prepare_devices(context, instance, instance.get_network_info()):
-            saved = config.LibvirtConfigGuest()
-            saved.parse_str(Path(utils.get_instance_path(instance), "unrescue.xml").read_text())
-            if not hostdevs.are_in(saved, arqs):
+        network_info = instance.get_network_info()
+        if arqs := self._prepare_devices(context, instance, network_info):
+            xml = Path(utils.get_instance_path(instance), "unrescue.xml").read_text()
+            if not self._has_exactly(xml, arqs, instance, network_info):
                 raise DeviceUnavailable("its devices have changed since before the rescue; a hard reboot attaches them")
         super().unrescue(context, instance, *args, **kwargs)
 
@@ -178,6 +195,15 @@ class LibvirtDriver(driver.LibvirtDriver):  # type: ignore[misc]
         self._guest_add_mdevs(guest, arq_mdevs)
         return guest
 
+    def _has_exactly(self, xml: str, arqs: list[Arq], instance: Any, network_info: Any) -> bool:
+        """Whether a guest's XML has the devices of these ARQs, and beside them only Nova's own."""
+        functions, mdev_uuids = hostdevs.in_xml(xml)
+        functions -= _port_addresses(network_info) | {device.address for device in instance.pci_devices or ()}
+        if self._asks_for_nova_mdevs(instance):
+            mdev_uuids &= self._arq_mdevs
+        wanted_mdevs = {arq.handle_uuid for arq in of_type(arqs, "MDEV")}
+        return functions == hostdevs.addresses_of(of_type(arqs, "PCI")) and mdev_uuids == wanted_mdevs
+
     def _arqs_covering(self, instance: Any, allocations: Allocations | None) -> list[Arq]:
         owed = self._placement.accelerators_owed(allocations or {})
         if not owed and not _profile(instance):
@@ -194,8 +220,11 @@ class LibvirtDriver(driver.LibvirtDriver):  # type: ignore[misc]
             try:
                 return self._try_to_prepare(instance, network_info)
             except NotReady as error:
-                # Without a token it is nova-compute that resumes its guests. They all share one deadline.
-                if getattr(context, "auth_token", None) or time.monotonic() >= self._boot_deadline:
+                patience = CONF.arq_binding_timeout
+                if isinstance(error, ParentMissing):
+                    patience = min(patience, _PARENT_SECONDS)
+                # Without a token it is nova-compute that resumes its guests, one by one. They share the deadline.
+                if getattr(context, "auth_token", None) or time.monotonic() >= self._started_at + patience:
                     raise
                 LOG.info("Waiting to start the guest: %s", error.kwargs["reason"], instance=instance)
                 time.sleep(_RETRY_SECONDS)
@@ -228,7 +257,7 @@ class LibvirtDriver(driver.LibvirtDriver):  # type: ignore[misc]
 
     def _vgpu_allocations(self, allocations: Allocations, *args: Any, **kwargs: Any) -> Allocations:
         found = super()._vgpu_allocations(allocations, *args, **kwargs)
-        return {provider: each for provider, each in found.items() if not self._placement.is_accelerator(provider)}
+        return {uuid: each for uuid, each in found.items() if not self._placement.is_accelerator(uuid, each)}
 
     def _get_mediated_devices(self, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
         # Nova counts these, and hands out any that is in no guest's XML, as ours is during a reboot.

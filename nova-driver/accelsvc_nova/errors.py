@@ -15,3 +15,7 @@ class DeviceUnavailable(exception.NovaException):  # type: ignore[misc]
 
 class NotReady(DeviceUnavailable):
     """A cause that may pass by itself while a host or a cloud is starting."""
+
+
+class ParentMissing(NotReady):
+    """An mdev's parent is still being set up, or is gone for good."""

@@ -64,12 +64,18 @@ def _take_slot(guest: Any, number: int) -> tuple[int, int]:
     return port.index, 0
 
 
-def are_in(guest: Any, arqs: list[Arq]) -> bool:
-    """Whether a parsed guest has the device of every handle."""
+def in_xml(xml: str) -> tuple[set[str], set[str]]:
+    """The host's addresses of a guest's PCI functions, and the UUIDs of its mdevs."""
+    guest = config.LibvirtConfigGuest()
+    guest.parse_str(xml)
     functions = [device for device in guest.devices if isinstance(device, config.LibvirtConfigGuestHostdevPCI)]
     mdevs = {device.uuid for device in guest.devices if isinstance(device, config.LibvirtConfigGuestHostdevMDEV)}
-    return all(
-        _Function(arq) in functions if arq.handle_type == "PCI" else arq.handle_uuid in mdevs
-        for arq in arqs
-        if arq.handle_type != "TEST_PCI"
-    )
+    return {_spelled((each.domain, each.bus, each.slot, each.function)) for each in functions}, mdevs
+
+
+def addresses_of(arqs: list[Arq]) -> set[str]:
+    return {_spelled(source_of(arq)) for arq in arqs}
+
+
+def _spelled(source: tuple[str, ...]) -> str:
+    return "{:04x}:{:02x}:{:02x}.{:x}".format(*(int(part, 16) for part in source))

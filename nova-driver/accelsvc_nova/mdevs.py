@@ -11,7 +11,7 @@ from nova import exception
 from oslo_log import log
 
 from accelsvc_nova.arqs import Arq
-from accelsvc_nova.errors import DeviceUnavailable, NotReady
+from accelsvc_nova.errors import DeviceUnavailable, ParentMissing
 
 LOG = log.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def ensure(sysfs: Path, arq: Arq) -> None:
     mdev = sysfs / "bus/mdev/devices" / arq.handle_uuid
     if not type_directory.is_dir():
         LOG.warning("Cannot create mdev %s, as there is no %s", arq.handle_uuid, type_directory)
-        raise NotReady(f"the parent of {name} is missing, or does not offer {asked_type}")
+        raise ParentMissing(f"the parent of {name} is missing, or does not offer {asked_type}")
     if not mdev.exists():
         try:
             nova.privsep.path.writefile(str(type_directory / "create"), "w", arq.handle_uuid)

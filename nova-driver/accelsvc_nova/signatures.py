@@ -3,7 +3,7 @@
 import inspect
 
 import nova.privsep.path
-from nova.virt.libvirt import driver, host
+from nova.virt.libvirt import driver, guest, host
 
 _KNOWN = {
     driver.LibvirtDriver: {
@@ -14,6 +14,7 @@ _KNOWN = {
         "block_device_info power_on accel_info",
         "finish_migration": "self context migration instance disk_info network_info image_meta resize_instance "
         "allocations",
+        "reboot": "self context instance network_info reboot_type",
         "unrescue": "self context instance",
         "_hard_reboot": "self context instance network_info share_info block_device_info accel_info",
         "_get_guest_config": "self instance network_info image_meta disk_info rescue block_device_info context mdevs "
@@ -24,7 +25,8 @@ _KNOWN = {
         "_get_all_assigned_mediated_devices": "self instance",
         "_get_supported_mdev_resource_classes": "self",
     },
-    host.Host: {"get_hostname": "self", "get_node_uuid": "self"},
+    host.Host: {"get_hostname": "self", "get_node_uuid": "self", "get_guest": "self instance"},
+    guest.Guest: {"get_xml_desc": "self dump_inactive"},
     nova.privsep.path: {"writefile": "path mode content"},
 }
 

@@ -4,7 +4,6 @@ from nova.tests.functional.libvirt import base  # isort: skip  # it sets up even
 
 import contextlib
 import sys
-import time
 import uuid
 import warnings
 from pathlib import Path
@@ -19,6 +18,7 @@ from nova.tests.fixtures import libvirt
 from nova.tests.functional.api.client import OpenStackApiException
 
 from standins import AcceleratorApi
+from tests.support.waiting import until
 
 OURS, STOCK = "accelsvc.LibvirtDriver", "libvirt.LibvirtDriver"
 IMAGE = "155d900f-4e14-4e4c-a73d-069cbf4541e6"  # of Nova's Glance fixture
@@ -103,7 +103,7 @@ class Host:
     def traits(self):
         return self.cloud.placement.get(f"/resource_providers/{self.root}/traits", version="1.6").body["traits"]
 
-    def add_provider(self, resources, traits=()):
+    def add_provider(self, resources, traits=(), owner=("OWNER_CYBORG",)):
         """As accelsvc's conductor would make it."""
         provider, placement = str(uuid.uuid4()), self.cloud.placement
         url = f"/resource_providers/{provider}"
@@ -115,7 +115,7 @@ class Host:
             placement.put(f"/traits/{name}", None, version="1.7")
         inventories = {name: {"total": amount} for name, amount in resources.items()}
         assert placement.put(f"{url}/inventories", {"resource_provider_generation": 0, "inventories": inventories})
-        body = {"resource_provider_generation": 1, "traits": ["OWNER_CYBORG", *traits]}
+        body = {"resource_provider_generation": 1, "traits": [*owner, *traits]}
         assert placement.put(f"{url}/traits", body, version="1.6").status == 200
 
     def offer(self, *handles, resources=None, profile=None):
@@ -137,18 +137,18 @@ class Host:
 class Server:
     def __init__(self, cloud, server_id):
         self.cloud, self.id = cloud, server_id
-        self._settle()
+        # Nova's fixtures turn casts into calls, so only a build goes on after its request.
+        until(self._has_settled, what="the build's end")
 
-    def _settle(self):
-        """Nova's fixtures turn casts into calls, so only a build goes on after its request."""
-        deadline = time.monotonic() + 60
-        while (status := self.status) == "BUILD" or (status == "ERROR" and not self.fault):
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+    def _has_settled(self):
+        return (status := self.status) != "BUILD" and (status != "ERROR" or self.fault)
 
     def act(self, action, body=None):
         with contextlib.suppress(OpenStackApiException):  # a failure shows in `status` and `fault`
             self.cloud.api.post_server_action(self.id, {action: body})
+
+    def soft_reboot(self):
+        self.act("reboot", {"type": "SOFT"})
 
     def hard_reboot(self):
         self.act("reboot", {"type": "HARD"})

@@ -2,6 +2,8 @@ from cloud import Cloud, Host  # isort: skip  # first, for eventlet
 
 import nova.conf
 import pytest
+from keystoneauth1.exceptions import ConnectFailure
+from nova.scheduler.client.report import SchedulerReportClient
 
 from standins import Sysfs
 
@@ -39,6 +41,21 @@ def sysfs(tmp_path, monkeypatch):
     monkeypatch.setattr("nova.privsep.path.writefile", sysfs.write)
     monkeypatch.setattr("nova.virt.accelsvc._RETRY_SECONDS", 0.1)
     return sysfs
+
+
+@pytest.fixture
+def unreadable_traits(monkeypatch):
+    """Fails the driver's requests for a provider's traits, and lists them. Nova's own carry a request id."""
+    failed, get = [], SchedulerReportClient.get
+
+    def failing_get(client, url, **kwargs):
+        if url.endswith("/traits") and "global_request_id" not in kwargs:
+            failed.append(url)
+            raise ConnectFailure
+        return get(client, url, **kwargs)
+
+    monkeypatch.setattr(SchedulerReportClient, "get", failing_get)
+    return failed
 
 
 @pytest.fixture

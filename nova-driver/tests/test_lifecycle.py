@@ -80,6 +80,17 @@ def test_a_host_boot_waits_only_once_and_then_starts_only_other_guests(cloud, ho
     assert server.functions == [GPU]
 
 
+def test_a_host_boot_gives_up_on_a_parent_sooner_than_on_the_api(cloud, host, server, sysfs, configure, monkeypatch):
+    monkeypatch.setattr("nova.virt.accelsvc._PARENT_SECONDS", 0)
+    configure(resume_guests_state_on_host_boot=True, arq_binding_timeout=60)
+    sysfs.remove_parent("mtty")
+    cloud.accelerators.errors = [503, 503]
+    before = cloud.accelerators.service_lists
+    host.power_cycle()
+    assert server.status == "ERROR"
+    assert cloud.accelerators.service_lists == before + 3
+
+
 def test_a_user_does_not_wait_for_an_api_that_is_down(cloud, server):
     cloud.accelerators.errors = [503]
     server.hard_reboot()
@@ -103,12 +114,59 @@ def test_a_changed_handle_replaces_the_old_one(server):
     assert server.mdevs == [serial["attach_handle_uuid"]]
 
 
+def test_a_soft_reboot_stays_soft_until_a_handle_changes(server):
+    server.soft_reboot()
+    assert server.fault == ""
+    assert server.xml is None
+
+    gpu, serial = server.arqs
+    gpu.update(pci("0000:60:00.0"))
+    server.soft_reboot()
+    assert server.functions == ["0000:60:00.0"]
+
+    serial.update(mdev("mdpy", "mdpy-vga"))
+    server.soft_reboot()
+    assert server.mdevs == [serial["attach_handle_uuid"]]
+
+
+def test_a_soft_reboot_is_refused_after_a_release(cloud, server):
+    cloud.accelerators.arqs.remove(server.arqs[0])
+    server.soft_reboot()
+    assert "only 1 of its 2 accelerator requests are left" in server.fault
+    assert server.status == "ACTIVE"
+
+
+def test_a_soft_reboot_drops_a_function_that_no_arq_holds(cloud, start_host):
+    host = start_host(driver=STOCK)  # which does not record how many ARQs there were
+    server = host.boot(pci(GPU), pci("0000:5e:00.1"))
+    assert len(server.functions) == 2
+    host.restart()
+    cloud.accelerators.arqs.remove(server.arqs[1])
+    server.soft_reboot()
+    assert server.functions == [GPU]
+
+
+def test_a_server_in_error_is_bound_anew_by_shelving_once_its_state_is_reset(cloud, host, server, configure):
+    configure(resume_guests_state_on_host_boot=True)
+    cloud.accelerators.arqs.remove(server.arqs[0])
+    host.power_cycle()
+    server.act("shelve")
+    assert server.status == "ERROR"
+
+    server.act("os-resetState", {"state": "active"})
+    server.act("shelve")
+    server.act("unshelve")
+    assert server.status == "ACTIVE"
+    assert server.functions == [GPU]
+
+
 def test_unrescue_does_not_start_the_saved_xml_with_a_device_that_has_moved(server):
     server.act("rescue", {})
     server.forget_xml()
     server.arqs[0].update(pci("0000:60:00.0"))
     server.act("unrescue")
     assert "a hard reboot attaches them" in server.fault
+    assert server.status == "ERROR"
     assert server.xml is None
 
     server.hard_reboot()

@@ -81,8 +81,16 @@ def test_a_guest_keeps_an_mdev_of_novas_beside_one_of_ours(host_with_novas_vgpus
     first = server.mdevs
     assert len(set(first)) == 2
     server.forget_xml()
+    server.soft_reboot()
+    assert server.xml is None
     server.hard_reboot()
     assert server.mdevs == first
+
+
+def test_a_vgpu_of_novas_needs_no_answer_about_its_provider(host_with_novas_vgpus, unreadable_traits):
+    server = host_with_novas_vgpus.boot(extra_specs={"resources:VGPU": "1"})
+    assert server.status == "ACTIVE", server.fault
+    assert not unreadable_traits
 
 
 def test_nova_neither_counts_nor_takes_an_mdev_of_ours_on_its_own_card(cloud, host_with_novas_vgpus, sysfs):

@@ -28,6 +28,22 @@ def test_an_arq_that_cannot_be_attached_aborts_the_build(host, change, cause):
     assert server.arqs == []
 
 
+@pytest.mark.parametrize("resource_class", ["NET_BW_EGR_KILOBIT_PER_SEC", "NET_PACKET_RATE_KILOPACKET_PER_SEC"])
+def test_an_ordinary_allocation_needs_no_answer_about_its_provider(host, unreadable_traits, resource_class):
+    host.add_provider({resource_class: 100}, owner=())
+    server = host.boot(extra_specs={f"resources:{resource_class}": "10"})
+    server.act("rebuild", {"imageRef": IMAGE})
+    assert server.status == "ACTIVE", server.fault
+    assert not unreadable_traits
+
+
+def test_a_passing_failure_of_placement_has_the_build_rescheduled(host, unreadable_traits):
+    server = host.boot(pci(GPU))
+    assert unreadable_traits
+    assert "Exhausted all hosts available for retrying" in server.fault  # there is only this one
+    assert server.xml is None
+
+
 def test_the_fake_device_attaches_nothing(host):
     server = host.boot(handle("TEST_PCI", domain="0000", bus="0c", device="0", function="0"))
     assert server.status == "ACTIVE"
