@@ -100,6 +100,7 @@ def test_running_guests_and_their_providers_are_kept(make_rig, backend, tmp_path
     assert not rig.sql(tables.bindings.select().where(tables.bindings.c.pending_announcements > 0))
 
     move.tree.t4(T4), move.tree.t4("0000:af:00.0"), move.tree.attach(arq)
+    move.tree.bind("0000:af:00.0", "vfio-pci")
     move.tree.function(CARD, "10ee", "5004", "120000", driver="vfio-pci")
     move.report(
         f'driver: nvidia, match: {{address: "{T4}"}}, type: T4-2Q',

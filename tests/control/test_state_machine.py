@@ -388,7 +388,7 @@ class Histories(RuleBasedStateMachine):
 
     @invariant()
     def bound_arqs_keep_their_handles(self):
-        bound = self.rig.admin.get(f"{ARQS}?bind_state=resolved")["arqs"]
+        bound = self.rig.admin.at("2.0").get(f"{ARQS}?bind_state=resolved")["arqs"]
         assert {arq["instance_uuid"]: arq for arq in bound} == {i: use.arq for i, use in self.world.guests.items()}
         assert len(bound) == len(self.world.guests)
 

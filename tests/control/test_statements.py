@@ -29,7 +29,7 @@ EXPECTED = {
     "GET /v2/devices/{uuid}/explanation": 6,
     "POST /v2/devices/{uuid}/disable": 4,
     "POST /v2/devices/{uuid}/enable": 4,
-    "POST /v2/devices/{uuid}/clear": 11,
+    "POST /v2/devices/{uuid}/clear": 10,
     "GET /v2/deployables": 2,
     "GET /v2/deployables/{uuid}": 2,
     "PATCH /v2/deployables/{uuid}/program": 2,
