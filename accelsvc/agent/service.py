@@ -19,7 +19,7 @@ from accelsvc.agent.restoring import Restorer, lacks_held_places
 from accelsvc.agent.scanning import Scan, Scanner
 from accelsvc.agent.tasks import Assignments, Runner, Task
 from accelsvc.common.service import Loop
-from accelsvc.drivers.base import Host
+from accelsvc.drivers.base import Host, NotClean
 from accelsvc.drivers.shared.card_notes import CardNotes
 from accelsvc.model.errors import Unavailable
 from accelsvc.model.inventory import Cleanup, Device, HostReport
@@ -42,6 +42,7 @@ class Agent:
         self._assignments, self._preparer = Assignments(runner), Preparer(self._host, runner, self._scanner.driver)
         self._restorer = Restorer(self._host, runner, self._scanner.driver)
         self._is_alone = False  # the last report reached no conductor
+        self._selected: set[str] = set()  # the addresses of the devices that a rule offered at the last scan
         self.ready = threading.Event()  # the hardware is prepared, and a conductor has accepted a report of it
         self._rules, self._health = RulesFile(), HealthFile()
         self._rules_watch = watching.FileWatch(lambda: conf.agent.device_config)
@@ -140,6 +141,7 @@ class Agent:
         results, rules, health = self._assignments.results(), self._rules, self._health
         self._preparer.collect()
         scan = self._scan(rules, health)
+        self._selected = {address for address, rule in scan.rules.items() if rule.driver and not rule.exclude}
         if self._is_alone and (remembered := self._memory.held_places()) is not None:
             self._restorer.advance(scan, remembered)
         scan.devices = self._preparer.withhold(scan.devices, scan.vf_changes)
@@ -163,6 +165,12 @@ class Agent:
 
     def _cleaning(self, cleanup: Cleanup) -> Task:
         def attempt() -> None:
+            # The operator may have taken the drive back for the host, and put new data on it.
+            if cleanup.stateful and cleanup.place == cleanup.address and cleanup.address not in self._selected:
+                raise NotClean(
+                    "it may hold its guest's data, and is not erased while it is absent, excluded or not selected; "
+                    "to leave it as it is, run device clear --force"
+                )
             self._scanner.driver(cleanup.driver).clean(cleanup)
             LOG.info("Cleaned %s after %s", cleanup.place, cleanup.uuid)
 

@@ -54,9 +54,9 @@ class Job:
 
 
 class Runner:
-    def __init__(self, on_news: Callable[[], None]) -> None:
-        """`on_news` is called when a job has ended, or its `obstacle` has changed."""
-        self._on_news = on_news
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when a job has ended, or its `obstacle` has changed."""
+        self._on_change = on_change
         self._at_work: set[Job] = set()
         self._changed = threading.Condition()
 
@@ -66,11 +66,11 @@ class Runner:
         return job
 
     def _run(self, job: Job, delay: float) -> None:
-        overdue = threading.Timer(STUCK_AFTER, self._on_news)
+        overdue = threading.Timer(STUCK_AFTER, self._on_change)
         overdue.start()  # a daemon, like the thread that starts it
         failures = 0
         while not job.cancelled.wait(delay):
-            with self._turn_on_device(job):
+            with self._device_lock(job):
                 if not job.cancelled.is_set():
                     self._attempt(job)
             if job.succeeded or not job.task.retried:
@@ -79,7 +79,7 @@ class Runner:
             delay = (_RETRY if time.monotonic() - job.began < 60 else _RETRY_AFTER_A_MINUTE).after(failures)
         overdue.cancel()
         job.ended = True
-        self._on_news()
+        self._on_change()
 
     def _attempt(self, job: Job) -> None:
         try:
@@ -89,12 +89,12 @@ class Runner:
             if job.error != earlier and not isinstance(error, NotClean | OSError):
                 LOG.exception("A driver failed to %s", job.task.goal)
             if job.error != earlier and job.obstacle:
-                self._on_news()
+                self._on_change()
         else:
             job.error, job.succeeded = None, True
 
     @contextmanager
-    def _turn_on_device(self, job: Job) -> Iterator[None]:
+    def _device_lock(self, job: Job) -> Iterator[None]:
         def is_free() -> bool:
             others = (other.task for other in self._at_work if other.task.address == job.task.address)
             return not any(job.task.exclusive or other.exclusive for other in others)

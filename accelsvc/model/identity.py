@@ -67,7 +67,7 @@ def all_serials(old: Device, new: Device) -> tuple[str, ...]:
 
 def _is_believable(old: Device, new: Device, evidence: Evidence) -> bool:
     if evidence is Evidence.SERIAL:
-        return True
+        return not _are_two_drives(old, new)
     in_other_slot = bool(old.location and new.location) and not _in_one_slot(old, new)
     return not (in_other_slot or _serials_differ(old, new))
 
@@ -92,7 +92,12 @@ def _in_one_slot(one: Device, other: Device) -> bool:
 def _serials_differ(one: Device, other: Device) -> bool:
     ours, theirs = _by_kind(one), _by_kind(other)
     shared_kinds = ours.keys() & theirs.keys()
-    return bool(shared_kinds) and all(ours[kind] != theirs[kind] for kind in shared_kinds)
+    return _are_two_drives(one, other) or (bool(shared_kinds) and all(ours[k] != theirs[k] for k in shared_kinds))
+
+
+def _are_two_drives(one: Device, other: Device) -> bool:
+    """A drive's own serial number outweighs the others: some models have one PCIe serial number on every unit."""
+    return len({serial for serial in (*one.serials, *other.serials) if serial.startswith("nvme:")}) > 1
 
 
 def _by_kind(device: Device) -> dict[str, str]:

@@ -235,3 +235,13 @@ def test_a_leak_is_still_reaped_after_its_rule_gains_one_time_use(rig, machine, 
     host.report(card(A, one_time_use=True))
     rig.reap()
     assert rig.nova.arqs_of(leaked) == []
+
+
+def test_drives_that_share_a_pcie_serial_number_are_told_apart_by_their_own(machine):
+    def drive(serial):
+        return card(A, serials=(f"nvme:{serial}", "pcie:on-every-unit/0"), stateful=True)
+
+    host = machine(drive("one"))
+    host.delete(host.boot(PCI))
+    assert host.report(drive("two")).cleanups == ()
+    assert [cleanup.serials[0] for cleanup in host.report(drive("one")).cleanups] == ["nvme:one"]

@@ -110,8 +110,8 @@ class Rig:
             self.agent.wake()
             until(lambda seen=seen: len(self.peer.reports) > seen)
 
-    def release(self, uuid, driver, address, place=None, handle_type="MDEV", type_id=""):
-        self.peer.pending[uuid] = Cleanup(uuid, driver, address, place or address, handle_type, type_id)
+    def release(self, uuid, driver, address, place=None, handle_type="MDEV", type_id="", **fields):
+        self.peer.pending[uuid] = Cleanup(uuid, driver, address, place or address, handle_type, type_id, **fields)
         self.agent.wake()
 
     def stop(self):

@@ -21,6 +21,7 @@ class Drive:
         self.media = bytearray(CAPACITY)
         self.namespaces, self.attached = {1: range(CAPACITY)}, {1}
         self.sanitized_with, self.status, self.outcome, self.polls_left = [], 0, 1, 0
+        self.multi_port = False
         self.claimed = False  # by the host
         self._nodes = {}
         self.rescan()
@@ -87,6 +88,7 @@ class Drive:
     def _identify(self, cns, nsid):
         page = bytearray(4096)
         if cns == 1:
+            page[76] = self.multi_port
             page[78], page[256], page[328], page[520] = 7, 8, self.sanitize, 8
             struct.pack_into("<Q8xQ", page, 280, CAPACITY, CAPACITY - sum(map(len, self.namespaces.values())))
         elif cns == 0:

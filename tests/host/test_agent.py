@@ -151,6 +151,18 @@ def test_a_release_succeeds_when_the_device_is_gone_or_deselected(rig):
     until(lambda: not peer.pending)
 
 
+@pytest.mark.parametrize("is_excluded", [False, True])
+def test_a_drive_that_the_operator_has_taken_back_is_not_cleaned_until_it_is_selected_again(host, rig, is_excluded):
+    host.function(CARD, "144d", "a808", "010802")
+    rule, exclude = (f"{kind}, match: {{address: '{CARD}'}}" for kind in ("driver: pci", "exclude: true"))
+    peer = rig.start(*[exclude, rule] * is_excluded)
+    rig.release(UUID, "pci", CARD, handle_type="PCI", stateful=True)
+    until(lambda: "is not erased while" in peer.problems)
+    assert peer.pending
+    rig.write(rule)
+    until(lambda: not peer.pending)
+
+
 def test_a_place_of_a_driver_that_is_not_installed_is_not_called_clean(rig):
     peer = rig.start()
     rig.release(UUID, "gone", CARD)

@@ -2,17 +2,20 @@
 
 import random
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from accelsvc.agent.scanning import Scanner
+from accelsvc.common.backoff import Backoff
 from accelsvc.drivers import privileged
 from accelsvc.drivers.base import UNPREPARED, Host, NotClean
 from accelsvc.drivers.kernel import disks, nvme, sysfs
 from accelsvc.drivers.pci import erasing, storage
 from accelsvc.drivers.pci import privileged as pci_privileged
+from accelsvc.drivers.sriov.privileged import write_count
 from accelsvc.model.inventory import Cleanup
 from tests.host.emulated_drive import CAPACITY, Drive
 from tests.host.scans import device, free_places, is_withheld
@@ -93,7 +96,7 @@ def test_an_earlier_sanitize_counts_for_nothing(host, drive):
 
 
 def test_a_failed_sanitize_is_neither_made_up_for_nor_repeated_at_once(host, drive, monkeypatch):
-    monkeypatch.setattr(storage, "_FIRST_PAUSE", 600)
+    monkeypatch.setattr(storage, "_RETRY", Backoff(first=600, longest=600))
     drive.sanitize, drive.media[:], drive.outcome = 1, DIRTY, 3
     driver = agent(host).driver("pci")
     for _ in range(2):
@@ -131,6 +134,58 @@ def test_what_must_not_be_erased_is_neither_touched_nor_called_clean(host, drive
         clean(host)
     assert drive.media == DIRTY
     assert drive.sanitized_with == []
+
+
+def on_vfio(host, drive, monkeypatch):
+    """Move the drive to vfio-pci, where it shows no serial number, and let the agent move it to and fro."""
+    hidden = host.root.parent / "nvme"
+
+    def rebind(address, driver):
+        host.bind(address, driver)
+        shutil.move(*(hidden, drive.controller.parent)[:: 1 if driver == "nvme" else -1])
+
+    monkeypatch.setattr(pci_privileged, "_rebind", rebind)
+    monkeypatch.setattr(pci_privileged, "SETTLE", 0)
+    rebind(ADDRESS, "vfio-pci")
+
+
+@pytest.mark.parametrize(("serial", "is_erased"), [("S1", False), ("S2", True)])
+def test_a_drive_that_was_never_inspected_is_compared_with_the_others(host, drive, monkeypatch, serial, is_erased):
+    drive.media[:] = DIRTY
+    Drive(host, "fffe:3c:00.0", serial)
+    on_vfio(host, drive, monkeypatch)
+    with nullcontext() if is_erased else pytest.raises(NotClean, match="same serial number"):
+        clean(host, replace(RELEASED, serials=()))
+    assert drive.media == (bytes(CAPACITY) if is_erased else DIRTY)
+
+
+def test_a_drive_with_two_ports_waits_until_a_like_function_is_known_to_be_another(host, drive):
+    drive.multi_port = True
+    other = host.function("fffe:3c:00.0", "144d", "a808", "010802", "vfio-pci")
+    assert is_withheld(look(host), "may be its second port")
+    drive.media[:] = DIRTY
+    with pytest.raises(NotClean, match="may be its second port"):
+        clean(host)
+    assert drive.media == DIRTY
+    host.write(other, {"nvme/nvme1/serial": "S2"})
+    clean(host)
+    assert not any(drive.media)
+
+
+def test_a_drive_with_one_port_does_not_mind_a_like_function(host, drive):
+    host.function("fffe:3c:00.0", "144d", "a808", "010802", "vfio-pci")
+    assert free_places(look(host)) == [ADDRESS]
+
+
+def test_a_vf_whose_disk_is_in_a_pool_is_not_removed(host, drive):
+    pf = "fffe:5e:00.0"
+    host.function(pf, "144d", "a824", "010802", "nvme")
+    (vf,) = host.enable_vfs(pf, 1)
+    host.set(vf, **{"nvme/nvme1/nvme1n1/size": 8})
+    drive.claimed = True
+    with pytest.raises(NotClean, match="the host uses the disk of a VF: nvme1n1"):
+        write_count(pf, 0)
+    assert (host.path(pf) / "sriov_numvfs").read_text().strip() == "1"
 
 
 def test_a_drive_where_a_guest_had_something_else_is_not_erased(host, drive):

@@ -61,6 +61,22 @@ def test_storage_that_cannot_be_erased_is_for_one_guest(host, pci_class, word, e
     assert device(host, RULE + word).one_time_use is expected
 
 
+@pytest.mark.parametrize(
+    ("pci_class", "files", "expected"),
+    [("0c0400", {}, True), ("0c0330", {"usb1/host0/block/sdb/size": 8}, True), ("0c0330", {}, False)],
+)
+def test_fibre_channel_and_any_controller_with_a_disk_are_storage(host, pci_class, files, expected):
+    host.function(CARD, "1912", "0014", pci_class, "some_driver", **files)
+    assert device(host, RULE).one_time_use is expected
+
+
+@pytest.mark.parametrize("ids", [("1a03", "2000"), ("102b", "0536"), ("19e5", "1711")])
+def test_a_bmcs_console_goes_only_to_its_exact_address_even_if_the_host_booted_on_a_gpu(host, ids):
+    host.function(CARD, *ids, "030000", boot_vga=0)
+    assert is_withheld(device(host, f"driver: pci, match: {{vendor_id: '{ids[0]}'}}"), "BMC")
+    assert free_places(device(host, f"driver: pci, match: {{address: '{CARD}'}}")) == [CARD]
+
+
 @pytest.mark.parametrize("below", ["net/eth1", "virtio0/net/eth1"])
 @pytest.mark.parametrize(
     ("name", "value", "reason"),

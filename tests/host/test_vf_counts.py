@@ -115,13 +115,17 @@ def test_no_vfs_are_enabled_under_a_stopped_guest_that_has_the_whole_card(host, 
 
 
 @pytest.mark.parametrize(
-    ("files", "cause"),
-    [({"net/eth9/operstate": "up"}, "the host uses its network interface"), ({"enable": 1}, "a guest has")],
+    ("driver", "files", "cause"),
+    [
+        ("iavf", {"net/eth9/operstate": "up"}, "the host uses its network interface"),
+        ("vfio-pci", {"enable": 1}, "a guest has"),
+        ("igb_uio", {}, "a program of the host"),
+    ],
 )
-def test_vfs_that_are_in_use_without_a_binding_stay(host, rig, writes, files, cause):
+def test_vfs_that_are_in_use_without_a_binding_stay(host, rig, writes, driver, files, cause):
     vf = host.enable_vfs(NIC, 4, "154c", "iavf")[2]
     host.set(vf, **files)
-    host.bind(vf, "vfio-pci" if "enable" in files else "iavf")
+    host.bind(vf, driver)
     peer = rig.start(nic_rule(2))
     until(lambda: cause in peer.problems, 20)
     assert writes == []

@@ -36,6 +36,7 @@ class Sanitize(IntEnum):
 @dataclass(frozen=True, slots=True)
 class Features:
     controller_id: int
+    multi_port: bool  # it may have more than one PCIe port
     crypto_erase: bool
     block_erase: bool
     write_zeroes: bool
@@ -54,6 +55,7 @@ class Controller:
         page = self._identify(Page.CONTROLLER)
         return Features(
             controller_id=_number(page, 78, 2),
+            multi_port=bool(page[76] & 1),
             crypto_erase=bool(page[328] & 1),
             block_erase=bool(page[328] & 2),
             write_zeroes=bool(page[520] & 8),

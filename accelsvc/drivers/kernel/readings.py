@@ -22,8 +22,8 @@ class Pending(Unread):
 
 
 class Reading(Generic[T]):
-    def __init__(self, on_news: Callable[[], None]) -> None:
-        self._on_news = on_news
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
         self._value: tuple[T] | None = None
         self._error: str | None = None
         self._began = -math.inf
@@ -60,18 +60,18 @@ class Reading(Generic[T]):
         is_news = (self._value, self._error) != before or time.monotonic() - self._began > _HUNG_AFTER
         self._idle.set()
         if self._missed and is_news:
-            self._on_news()
+            self._on_change()
 
 
 class Readings:
-    def __init__(self, on_news: Callable[[], None]) -> None:
-        """`on_news` is called when an answer has changed, and came too late for whoever asked."""
-        self._on_news = on_news
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when an answer has changed, and came too late for whoever asked."""
+        self._on_change = on_change
         self._readings: dict[Hashable, Reading[Any]] = {}
 
     def ask(self, key: Hashable, read: Callable[[], T], max_age: float = math.inf) -> Reading[T]:
         """Start `read`, unless one under this key is under way or began less than `max_age` seconds ago."""
-        reading = self._readings.setdefault(key, Reading(self._on_news))
+        reading = self._readings.setdefault(key, Reading(self._on_change))
         reading.refresh(read, max_age)
         return reading
 

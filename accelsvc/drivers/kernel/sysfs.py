@@ -110,8 +110,16 @@ class Function:
         return self.pci_class.startswith("0300") and self.attribute("boot_vga") == "1"
 
     @property
+    def is_bmc_display(self) -> bool:
+        """ASPEED, Matrox G200 or Huawei iBMC. It is not the boot display where the firmware prefers a GPU."""
+        vendor, product = self.model
+        is_known = vendor in ("1a03", "19e5") or (vendor == "102b" and "0522" <= product <= "053a")
+        return is_known and self.pci_class.startswith("0300")
+
+    @property
     def is_storage(self) -> bool:
-        return self.pci_class.startswith("01")
+        """Fibre Channel is filed under serial buses."""
+        return self.pci_class.startswith(("01", "0c04"))
 
     @property
     def is_nvme(self) -> bool:

@@ -33,6 +33,13 @@ def inspect_drive(address: str, borrow: bool) -> dict[str, Any]:
 
 
 @context.entrypoint
+def identify_drive(address: str) -> dict[str, Any]:
+    """The fields of a record that says which drive this is. Its disks are not read, so it counts as no inspection."""
+    with _borrowed(address) as controller:
+        return _identity(address, controller) | {"instance": "", "obstacle": None}
+
+
+@context.entrypoint
 def erase_drive(address: str, serials: list[str]) -> dict[str, Any]:
     """Erase the drive if it has one of these serial numbers, or none is given. Returns the fields of its record."""
     with _borrowed(address) as controller:
@@ -61,20 +68,23 @@ def _disk_obstacle(address: str) -> str | None:
 
 
 def _findings(address: str, controller: Controller) -> dict[str, Any]:
-    _, drive = live_function(address)
-    features = controller.features()
-    traits = {"CES": features.crypto_erase, "BES": features.block_erase, "WZS": features.write_zeroes}
     if detached := sorted({*controller.namespaces()} - {*controller.attached()}):
         obstacle: str | None = f"its namespace {detached[0]} is detached, and may hold data; attach or delete it"
     else:
         erasing.wait_for_disks(controller, lambda: _disks(address))
         obstacle = _disk_obstacle(address)
+    return _identity(address, controller) | {"instance": live_function(address)[1].instance, "obstacle": obstacle}
+
+
+def _identity(address: str, controller: Controller) -> dict[str, Any]:
+    _, drive = live_function(address)
+    features = controller.features()
+    traits = {"CES": features.crypto_erase, "BES": features.block_erase, "WZS": features.write_zeroes}
     return {
-        "instance": drive.instance,
         "model": drive.model,
         "serial": drive.nvme_serial,
         "traits": [f"HW_NVME_{name}" for name, has in traits.items() if has],
-        "obstacle": obstacle,
+        "multi_port": features.multi_port,
     }
 
 

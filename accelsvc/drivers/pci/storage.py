@@ -10,6 +10,7 @@ from functools import partial
 
 import msgspec
 
+from accelsvc.common.backoff import Backoff
 from accelsvc.drivers.base import OPEN, UNPREPARED, Host, NotClean
 from accelsvc.drivers.kernel import children
 from accelsvc.drivers.kernel.readings import Pending, Unread
@@ -24,13 +25,13 @@ from accelsvc.model.rules import Rule
 _PATIENCE = 0.5  # seconds that a scan waits for a look at a disk
 _CHECKING, _ERASING = "the agent is checking that its disks are blank", "it is being erased"
 _PASSING = (_CHECKING, _ERASING, UNPREPARED, OPEN)  # these block a place, and leave its device healthy
-_FIRST_PAUSE, _LONGEST_PAUSE = 1, 600  # seconds between erases that fail, each of which wears the drive
+_RETRY = Backoff(first=1, longest=600)  # between erases that fail, each of which wears the drive
 
 
 @dataclass(frozen=True, slots=True)
 class _Failure:
     reason: str
-    pause: float
+    count: int
     at: float
 
 
@@ -60,7 +61,7 @@ class Storage:
 
     def prepare(self, address: str) -> None:
         """Inspect a drive that is not on the nvme driver."""
-        with self._turn(address, UNPREPARED):
+        with self._busy(address, UNPREPARED):
             drive_records.save(self._host, self._look().function(address), _inspect(address, borrow=True))
 
     def clean(self, cleanup: Cleanup) -> None:
@@ -77,25 +78,30 @@ class Storage:
             return
         if not cleanup.stateful or cleanup.place != cleanup.address:
             raise NotClean("an NVMe drive has its address, and its guest is not known to have had that drive")
-        if refusal := HostUse(sysfs).of(drive) or self._other_port(sysfs, drive):
-            raise NotClean(refusal)
-        self._erase(drive, cleanup)
+        if use := HostUse(sysfs).of(drive):
+            raise NotClean(f"{use}. It is erased once that ends; to keep its data, exclude it in devices.yaml")
+        self._erase(sysfs, drive, cleanup)
 
-    def _erase(self, drive: Function, cleanup: Cleanup) -> None:
+    def _erase(self, sysfs: Sysfs, drive: Function, cleanup: Cleanup) -> None:
         from accelsvc.drivers.pci import privileged  # slow to import, and most hosts never need it
         from accelsvc.drivers.privileged import run
 
         last = self._failures.get(cleanup.uuid)
-        if last and time.monotonic() < last.at + last.pause:
+        if last and time.monotonic() < last.at + _RETRY.after(last.count):
             raise NotClean(last.reason)
         try:
-            with self._turn(drive.address, _ERASING):
+            with self._busy(drive.address, _ERASING):
+                record = drive_records.load(self._host, drive)
+                if not record or record.instance != drive.instance:
+                    record = msgspec.convert(run(privileged.identify_drive, drive.address), Record)
+                    drive_records.save(self._host, drive, record)
+                if refusal := self._other_port(sysfs, drive, record):
+                    raise NotClean(refusal)
                 found = run(privileged.erase_drive, drive.address, _nvme_serials(cleanup))
                 drive_records.save(self._host, drive, msgspec.convert(found, Record))
         except (OSError, NotClean) as error:
             reason = str(error) if isinstance(error, NotClean) else f"its erase failed: {error}"
-            pause = min(2 * last.pause, _LONGEST_PAUSE) if last else _FIRST_PAUSE
-            self._failures[cleanup.uuid] = _Failure(reason, pause, time.monotonic())
+            self._failures[cleanup.uuid] = _Failure(reason, last.count + 1 if last else 1, time.monotonic())
             raise NotClean(reason) from None
         self._failures.pop(cleanup.uuid, None)
 
@@ -115,7 +121,7 @@ class Storage:
                 drive_records.save(self._host, drive, record)
         if not record or record.instance != drive.instance:
             return UNPREPARED
-        return record.obstacle or self._other_port(self._host.sysfs, drive)
+        return record.obstacle or self._other_port(self._host.sysfs, drive, record)
 
     def _disk_obstacle(self, function: Function) -> str | None:
         sysfs = self._host.sysfs
@@ -131,17 +137,22 @@ class Storage:
         except Unread as error:
             return _CHECKING if isinstance(error, Pending) else f"its disks cannot be checked: {error}"
 
-    def _other_port(self, sysfs: Sysfs, drive: Function) -> str | None:
+    def _other_port(self, sysfs: Sysfs, drive: Function, record: Record) -> str | None:
         """The ports of one drive share its serial number, and an erase through either takes the data of both."""
-        if serial := drive_records.serial(self._host, drive):
-            for other in sysfs.functions():
-                is_peer = other.is_nvme and not other.physfn and other.address != drive.address
-                if is_peer and drive_records.serial(self._host, other) == serial:
+        for other in sysfs.functions():
+            if not other.is_nvme or other.physfn or other.address == drive.address:
+                continue
+            if serial := drive_records.serial(self._host, other):
+                if serial == record.serial:
                     return f"{other.address} has the same serial number, so an erase could take its data too"
+            elif record.multi_port and other.model == drive.model:
+                earlier = drive_records.load(self._host, other)
+                if not earlier or earlier.serial == record.serial:
+                    return f"{other.address} may be its second port, whose serial number shows only on the nvme driver"
         return None
 
     @contextmanager
-    def _turn(self, address: str, reason: str) -> Iterator[None]:
+    def _busy(self, address: str, reason: str) -> Iterator[None]:
         with self._lock:
             if address in self._at_work:
                 raise NotClean(self._at_work[address])

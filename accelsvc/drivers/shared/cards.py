@@ -33,7 +33,7 @@ def candidates(sysfs: Sysfs) -> Iterator[Candidate]:
             product_id=function.product_id,
             pci_class=function.pci_class,
             group=function.group,
-            accelerator=function.is_accelerator and not function.is_boot_display,
+            accelerator=function.is_accelerator and not (function.is_boot_display or function.is_bmc_display),
         )
 
 

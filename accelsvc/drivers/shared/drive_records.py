@@ -17,6 +17,7 @@ class Record(msgspec.Struct, frozen=True):
     serial: str
     traits: tuple[str, ...]
     obstacle: str | None  # why no guest could have it
+    multi_port: bool = False
 
 
 def load(host: Host, drive: Function) -> Record | None:

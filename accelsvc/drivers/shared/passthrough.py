@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from accelsvc.drivers.base import OPEN, Misconfigured, NotClean
+from accelsvc.drivers.kernel import children
 from accelsvc.drivers.kernel.sysfs import Function, Sysfs
 from accelsvc.drivers.shared import cards, vfio
 from accelsvc.drivers.shared.host_use import HostUse
@@ -44,7 +45,8 @@ def describe(
     offer = Offer(
         resource_class, "PCI", len(places), traits=traits, managed=rule.managed, nova_attaches_unmanaged=rule.unmanaged
     )
-    stateful = any(function.is_storage for function in functions)
+    # A USB or Thunderbolt controller, say, shows that it is storage only by the disks behind it.
+    stateful = any(f.is_storage for f in functions) or (functions[0] is card and bool(children.of(sysfs, card).block))
     device = replace(cards.identify(card), places=places, offers=(offer,), occupants=occupants, stateful=stateful)
     if occupants:
         first = occupants[0]
@@ -95,6 +97,8 @@ def _obstacle(
         return use
     if function.is_boot_display and function.address not in rule.match.address:
         return "it is the host's boot display; to offer it, select it by its exact address"
+    if function.is_bmc_display and function.address not in rule.match.address:
+        return "it is the console of the host's BMC; to offer it, select it by its exact address"
     if not function.group:
         return "it has no IOMMU group; enable the IOMMU in the firmware and on the kernel's command line"
     mates = sysfs.group_mates(function)

@@ -6,8 +6,9 @@ from accelsvc.drivers.kernel.sysfs import Function, Sysfs, optional
 
 # vfio_pci_dev_in_denylist() in Linux: QuickAssist C3xxx, C62x and DH895xCC with their VFs, and the first DSA and IAA.
 _DENIED = {("8086", product) for product in ("19e2", "19e3", "37c8", "37c9", "0435", "0443", "0b25", "0cfe")}
+USER_SPACE_DRIVERS = ("igb_uio", "uio_pci_generic")  # of DPDK and SPDK
 # Unbinding hangs while any program has the card open, or pulls it from under that program.
-_CLINGING_DRIVERS = ("nvidia", "gim", "igb_uio", "uio_pci_generic")
+_CLINGING_DRIVERS = ("nvidia", "gim", *USER_SPACE_DRIVERS)
 
 
 def refusal(sysfs: Sysfs, function: Function) -> str | None:

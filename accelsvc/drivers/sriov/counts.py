@@ -9,6 +9,7 @@ from accelsvc.drivers.nvidia import VENDOR_ID
 from accelsvc.drivers.nvidia import vfs as vgpu_vfs
 from accelsvc.drivers.shared.card_notes import CardNotes
 from accelsvc.drivers.shared.host_use import HostUse
+from accelsvc.drivers.shared.vfio import USER_SPACE_DRIVERS
 
 _NVIDIA_TOOL = threading.Lock()  # it rebinds through a stub driver that all cards share
 
@@ -48,6 +49,8 @@ def _obstacle(sysfs: Sysfs, notes: CardNotes, card: Function) -> str | None:
         name = function.address
         if use := host_use.of(function, as_pf=function is card):
             return f"{name}: {use}"
+        if function.driver in USER_SPACE_DRIVERS:
+            return f"{name} is on {function.driver}, so a program of the host may be using it"
         if function.is_open:
             return f"a guest has {name} open"
         if mdevs := sysfs.parent(name).mdevs():

@@ -2,6 +2,8 @@
 
 import subprocess
 
+from accelsvc.drivers.base import NotClean
+from accelsvc.drivers.kernel import children, disks
 from accelsvc.drivers.kernel.sysfs import live_function
 from accelsvc.drivers.privileged import SYSTEM_PATH, context
 
@@ -10,7 +12,13 @@ _SRIOV_MANAGE = "/usr/lib/nvidia/sriov-manage"
 
 @context.entrypoint
 def write_count(address: str, count: int) -> None:
-    _, card = live_function(address)
+    sysfs, card = live_function(address)
+    # Only root can tell that the disk of a VF is in a ZFS pool, or is otherwise opened exclusively.
+    try:
+        with disks.claim([disk for vf in card.vfs for disk in children.of(sysfs, sysfs.function(vf)).block]):
+            pass
+    except disks.Claimed as claimed:
+        raise NotClean(f"the host uses the disk of a VF: {claimed}") from None
     with open(f"{card.path}/sriov_numvfs", "w") as file:
         file.write(f"{count:d}")
 
