@@ -1,5 +1,6 @@
 """How the stored devices of a host differ from its report. Comparing them reads and writes nothing."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -71,10 +72,13 @@ def compare(stored: Sequence[StoredDevice], report: HostReport) -> ReportChanges
     unproven = [stored[match.stored] for match in matches.values() if match.evidence is not Evidence.SERIAL]
     doubts = _Doubts(gone, unproven, arrivals)
 
+    of_vfs = hardware.marks_for_drained_vfs((device, left_out[device.id]) for device in stored if device.id in left_out)
+
     updates = []
     for device in stored:
-        if device.id in found:
-            update = hardware.update_of_reported(device, found[device.id], doubts.of_matched(device))
+        if facts := found.get(device.id):
+            new_marks = (*doubts.of_matched(device), *of_vfs.get(facts.address, ()))
+            update = hardware.update_of_reported(device, facts, new_marks)
         else:
             update = hardware.update_of_left_out(device, left_out[device.id])
         is_same = update == DeviceUpdate(device, device.facts, device.replaced, device.marks)
@@ -83,7 +87,7 @@ def compare(stored: Sequence[StoredDevice], report: HostReport) -> ReportChanges
     held = (device for device in stored if device.id in left_out and device.bindings)
     return ReportChanges(
         updates=updates,
-        added=[NewDevice(facts, doubts.of_arrival(facts)) for facts in arrivals],
+        added=[NewDevice(facts, doubts.of_arrival(facts) or of_vfs.get(facts.address, ())) for facts in arrivals],
         hand_overs=[HandOver(device, card) for device in held if (card := hardware.card_of(left_out[device.id]))],
         ids={facts.address: device_id for device_id, facts in found.items()},
     )
@@ -130,6 +134,16 @@ class _Hardware:
         if card is None or was_a_card or function.vendor_id not in ("", card.vendor_id):
             return None
         return card if there is None or function.product_id in ("", there.product_id) else None
+
+    def marks_for_drained_vfs(self, left_out: Iterable[tuple[StoredDevice, Device]]) -> dict[str, tuple[Mark]]:
+        """By address, for each card that has just taken over a drained function. Only a whole device can be drained."""
+        drained = defaultdict(list)
+        for device, facts in left_out:
+            card = self.card_of(facts) if device.own_disabled is not None else None
+            if card and self.update_of_left_out(device, facts).facts != device.facts:
+                drained[card.address].append(facts.address)
+        reason = "a VF of it was drained as a device of its own; exclude or restore {}"
+        return {card: (Mark(MarkKind.INHERITED, reason.format(", ".join(vfs[:8]))),) for card, vfs in drained.items()}
 
     def has_lost(self, facts: Device) -> bool:
         """For a device that was not reported: whether it has left its address, and not just devices.yaml."""

@@ -183,7 +183,7 @@ def test_what_was_disabled_or_unclean_is_reserved(move):
     move.cyborg.card(move.name).device["device_state"] = "pending_cleaning"
     move.cyborg.card(move.name, "0000:60:00.4").device["status"] = "maintaining"
     text = move()
-    assert "had not cleaned it" in text and text.count("if it is a VF") == 1
+    assert "had not cleaned it" in text
     move.host.report(hardware.t4(), hardware.card())
     assert ([device["status"] for device in move.host.devices()], move.free()) == (["maintaining"] * 3, 0)
 
@@ -238,6 +238,22 @@ def test_the_vfs_of_a_nic_are_handed_to_its_card(move):
     move.report("driver: pci, match: {product_id: 154c}, resource_class: CUSTOM_NIC")
     assert (address(move.shown(guest)), move.free()) == (vfs[0], 1)
     assert address(move.boot({"resources:CUSTOM_NIC": "1"}, move.host.provider(2))) == vfs[1]
+
+
+def test_a_card_that_takes_over_a_disabled_vf_is_withheld_until_it_is_cleared(move):
+    move.tree.a40(T4, vfs=3)
+    vfs = move.tree.vfs(T4)
+    parts = [move.cyborg.vgpu(move.name, vf, "2235", "nvidia-560", 1, "CUSTOM_NVIDIA_2235_A40_4Q") for vf in vfs]
+    parts[1].device["status"] = "maintaining"
+    move()
+    move.report("driver: nvidia, type: A40-4Q")
+    assert move.free() == 0
+    card = move.host.devices()[-1]["uuid"]
+    (mark,) = move.rig.admin.get(f"/v2/devices/{card}/explanation")["marks"]
+    assert vfs[1] in mark["reason"]
+    move.rig.admin.post(f"/v2/devices/{card}/clear")
+    move.report(f"exclude: true, match: {{address: '{vfs[1]}'}}", "driver: nvidia, type: A40-4Q")
+    assert move.free() == 2
 
 
 def test_two_providers_for_one_card_promise_it_once(move):

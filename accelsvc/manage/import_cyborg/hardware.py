@@ -223,8 +223,6 @@ def _furnish(card: Card, held: set[int]) -> None:
     for part in others:
         part.offer = replace(part.offer, key=part.rp_uuid)
         notes.append(f"{part.row.name} is a second provider for it, and takes no new server")
-    if card.disabled is not None and card.facts.driver != "fake" and not card.facts.address.endswith(":00.0"):
-        notes.append("if it is a VF, its card will offer it though it is disabled: exclude it in devices.yaml")
     if not places:
         notes.append("it has no handle, so it takes no server until its host reports")
     if main.seen and main.seen.inventories and main.seen.fully_reserved and card.disabled is None:
