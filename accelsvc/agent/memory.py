@@ -24,6 +24,7 @@ MAX_ENDED = 4096
 class _LedgerFile:
     ledger: Ledger | None = None
     nova_attaches_unmanaged: bool = False
+    accepted_name: str = ""
 
 
 class HostMemory:
@@ -56,16 +57,21 @@ class HostMemory:
         """As a conductor last said."""
         return self._kept.nova_attaches_unmanaged
 
+    @property
+    def accepted_name(self) -> str:
+        """The host's name in the last accepted report. It tells a renamed host from a clone after a restore."""
+        return self._kept.accepted_name
+
     def held_places(self) -> frozenset[str] | None:
         """The places that had a guest, or awaited cleaning, when a conductor last answered. None if none ever has."""
         if self.ledger is None:
             return None
         return frozenset(binding.place for binding in self.ledger.bindings if binding.state is not BindingState.SPENT)
 
-    def remember(self, reply: Reply) -> None:
+    def remember(self, host: str, reply: Reply) -> None:
         """Keep what an accepted reply brings. If it cannot be written, it is still kept until the agent stops."""
         ledger = _following(self.ledger, reply.ledger) if reply.ledger else self.ledger
-        kept = _LedgerFile(ledger, reply.nova_attaches_unmanaged)
+        kept = _LedgerFile(ledger, reply.nova_attaches_unmanaged, host)
         if kept == self._kept and not self.problem:
             return
         self._kept, self.problem = kept, None

@@ -41,7 +41,7 @@ class Reporter:
             if not reply.resend:
                 self._accepted_digest = digest
                 if self._memory:
-                    self._memory.remember(reply)
+                    self._memory.remember(self._host, reply)
                 return reply
             whole, with_ledger = True, with_ledger or reply.send_ledger
         raise Unavailable("the conductor keeps asking for the inventory; does another agent use this host name?")
@@ -53,6 +53,7 @@ class Reporter:
         return replace(
             report,
             machine_id=self._memory.machine_id,
+            name_was_accepted=self._host == self._memory.accepted_name,
             ledger_stamp=ledger.stamp if ledger else "",
             ledger_generation=ledger.generation if ledger else 0,
             ledger=ledger if with_ledger else None,

@@ -113,7 +113,7 @@ class Intake:
 
 def _sender(report: Report) -> Sender:
     root_names = report.inventory.root_names if report.inventory else None
-    return Sender(report.host, report.machine_id, report.boot_id, root_names)
+    return Sender(report.host, report.machine_id, report.boot_id, root_names, report.name_was_accepted)
 
 
 def _generation(host: ReportState, report: Report, with_ledger: bool) -> int:

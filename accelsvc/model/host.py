@@ -46,6 +46,7 @@ class Sender:
     machine_id: str | None  # the agent of 1.0.0 keeps none
     boot_id: str
     root_names: tuple[str, ...] | None = None  # only a whole report has them
+    name_was_accepted: bool = False  # by a conductor, perhaps in a later database than this one
 
     def is_known_as(self, host: ReportState) -> bool:
         return host.name == self.name and self.machine_id in (None, host.machine_id)
@@ -85,7 +86,8 @@ def identify(sender: Sender, hosts: Sequence[ReportState], patience: float, now:
             f"delete {sender.name}`. If this is it, write its machine_id to host-id in [agent] state_dir",
         )
     # A disk that was cloned has the id too. A machine that was renamed still has its hypervisor's name.
-    if host.name != sender.name and sender.root_names is not None and host.hostname not in sender.root_names:
+    has_new_name = host.name != sender.name and not sender.name_was_accepted
+    if has_new_name and sender.root_names is not None and host.hostname not in sender.root_names:
         return Identification(
             host,
             f"this machine has the id of the host {host.name}, but neither of its names. If it is a clone, empty "

@@ -41,6 +41,7 @@ class Report:
     # A success comes with the digest of a scan that began after the task ended.
     results: tuple[TaskResult, ...] = ()
     machine_id: str | None = None  # made once, and kept in the agent's `state_dir`
+    name_was_accepted: bool = False  # `host` is the name in the last report that a conductor accepted
     # Of the ledger that the agent has. The stamp is empty if it has none yet, and None if it keeps none.
     ledger_stamp: str | None = None
     ledger_generation: int = 0

@@ -114,6 +114,18 @@ def test_a_clone_is_refused_but_a_machine_that_was_renamed_and_rebooted_is_not(m
     assert host.beat().refusal is None
 
 
+def test_a_backup_from_before_a_rename_and_a_reboot_does_not_make_the_host_a_clone(make_rig, tmp_path):
+    rig = make_rig()
+    host = Machine(rig, tmp_path, hardware.card())
+    restore = rig.back_up()
+    host.restart(name="renamed")
+    host.report(hardware.card(), root_names=("renamed",))
+    restore()
+    host.restart(reboot=True)
+    assert host.beat().refusal is None
+    assert [view["name"] for view in rig.admin.get("/v2/hosts")["hosts"]] == ["renamed"]
+
+
 def test_a_host_that_is_installed_anew_keeps_the_drains_of_its_cards(rig, tmp_path):
     cards = hardware.card(), hardware.card("0000:5f:00.0")
     host = Machine(rig, tmp_path / "first", *cards)

@@ -172,7 +172,8 @@ class World:
         self.choose.choice([*self.backups, self.rig.empty])()
         self.backups.clear()
         self.host.restart()
-        self.host.beat()
+        self.host.miss_a_report()  # the backup may be from before a reboot, which takes no time here
+        assert self.host.beat().refusal is None
         self.profile = self.rig.admin.profile(PCI)
 
     def check_handles(self):
@@ -202,7 +203,7 @@ class World:
             self.check_handles()
 
 
-@pytest.mark.parametrize("seed", range(8 * int(os.environ.get("ACCELSVC_TEST_EFFORT", 1))))
+@pytest.mark.parametrize("seed", range(16 * int(os.environ.get("ACCELSVC_TEST_EFFORT", 1))))
 def test_no_history_gives_a_guest_the_wrong_device(make_rig, tmp_path, monkeypatch, seed):
     monkeypatch.setattr(bind, "CLEANING_WAIT_SECONDS", 0)
     world = World(make_rig(), tmp_path, seed)

@@ -230,7 +230,10 @@ class Machine(Host):
         self.memory = HostMemory(self.state_dir)
         self.reporter = Reporter(self.name, self.boot_id, self.rig, self.memory)
         if reboot:
-            self.rig.sql(tables.hosts.update().values(last_seen_at=clock.after(-91)))
+            self.miss_a_report()
+
+    def miss_a_report(self):
+        self.rig.sql(tables.hosts.update().values(last_seen_at=clock.after(-91)))
 
     def at(self, address):
         """The device that is at an address now."""
