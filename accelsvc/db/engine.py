@@ -35,6 +35,8 @@ RETRY_SECONDS = 20
 IDLE_TRANSACTION_SECONDS = 15
 ADMIN_IDLE_TRANSACTION_SECONDS = 600  # a migration may compute for long between two statements
 SILENCE_SECONDS = 60  # longer than MySQL waits for a lock
+# MySQL's code for a write on a Galera node that is just losing its quorum. oslo.db does not know it.
+_ERROR_DURING_COMMIT = 1180
 
 # The options of oslo.db that it applies as they are.
 _PASSED_ON = (
@@ -141,7 +143,8 @@ class Database:
         locked = isinstance(cause, sqlite3.OperationalError) and cause.sqlite_errorcode == sqlite3.SQLITE_BUSY
         if locked or isinstance(error, db_error.DBDeadlock | Stale | sa.exc.TimeoutError):
             return Unavailable("the database is too busy; try again")
-        if not connected or isinstance(error, db_error.DBConnectionError):
+        is_cut_off = isinstance(wrapped, sa.exc.DBAPIError) and cause.args[:1] == (_ERROR_DURING_COMMIT,)
+        if not connected or is_cut_off or isinstance(error, db_error.DBConnectionError):
             LOG.warning("Database: %s", cause)
             return Unavailable("the database that [database] connection names is not answering")
         if self._admin and isinstance(wrapped, sa.exc.OperationalError | sa.exc.ProgrammingError):

@@ -1,5 +1,6 @@
 """Two Galera nodes that both take writes, with an API and a conductor on each."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from uuid import uuid4
 
@@ -11,6 +12,7 @@ from tests.failures import daemons
 from tests.failures.compute import FAKE, Compute
 from tests.failures.load import Load, race_for_sixteen_places
 from tests.support.client import ARQS
+from tests.support.waiting import until
 
 
 @pytest.fixture(scope="module")
@@ -53,11 +55,23 @@ def test_boots_and_deletes_on_both_nodes_and_then_one_loses_its_quorum(cluster):
     host.heals()
 
     arqs = apis[1].nova.create(host.profiles[FAKE])
-    first.expel(second)
+    answers = []
+
+    def write_until_refused():
+        while answers[-1:] in ([], [201]):
+            answers.append(apis[1].nova("POST", ARQS, {"device_profile_name": host.profiles[FAKE]}).status)
+
+    with ThreadPoolExecutor(4) as pool:
+        writers = [pool.submit(write_until_refused) for _ in range(4)]
+        until(lambda: answers)
+        first.expel(second)
+    assert not any(writer.exception() for writer in writers)
+    assert set(answers) == {201, 503}
     assert host.bind(FAKE, str(uuid4()), apis[1], arqs).status == 503
     assert [apis[1].admin("GET", path).status for path in (ARQS, "/healthcheck")] == [503, 503]
     for instance in list(host.servers):
         host.delete(instance)
     host.boot(FAKE)
     host.heals()
-    assert not any("Traceback" in service.log for service in cloud.services)
+    for service in cloud.services:
+        assert "Traceback" not in service.log, service.log[service.log.find("Traceback") - 300 :][:12000]

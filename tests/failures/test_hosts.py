@@ -73,7 +73,7 @@ def test_another_machine_of_that_name_is_refused_while_the_first_reports(cloud, 
 def test_a_second_agent_that_claims_the_root_is_blocked_until_the_first_is_deleted(cloud, host):
     instance, admin = host.boot(T4), cloud.api.admin
     name = f"{host.name}-twin"
-    cloud.new_agent(name, **host.agent_options).start()
+    cloud.new_agent(name, **host.agent_options | {"state_dir": cloud.folder / name}).start()
     until(lambda: f"already belongs to the agent {host.name}" in str(admin.get(f"/v2/hosts/{name}")["problems"]))
     assert {device["health"] for device in admin.get(f"/v2/devices?host={name}")["devices"]} == {"blocked"}
     deployables = admin.get(f"/v2/deployables?name={host.name}_accel_{T4.address}")["deployables"]
