@@ -69,6 +69,12 @@ def test_sriov_is_followed(guest, service):
         "numa_node": None,
     }
     service.release(arq)
+    # A drive's VF cannot be erased, so it waits for an operator.
+    drive = f"devices/{service.device(PF)['uuid']}"
+    until(lambda: [holder["state"] for holder in service.api("GET", f"{drive}/explanation")["holders"]] == ["spent"])
+    service.shows(PF, 2)
+    service.api("POST", f"{drive}/clear")
+    service.shows(PF, 3)
     guest.run(f"echo 0 >{PCI}/{PF}/sriov_numvfs")
     until(lambda: service.device(PF)["health"] == "not_ready")
     service.shows(PF, 0)
