@@ -29,9 +29,10 @@ def test_a_card_goes_from_whole_to_vfs_and_back_only_between_its_guests(make_rig
         agent.reload()
 
     monkeypatch.setattr(counts, "write", write)
-    host = Host(rig, "gpu-01")
-    host.root = rig.placement.make_root("gpu-01")
-    files.set(resource_provider_name="gpu-01", report_interval=0.2)
+    host = Host(rig, "host-with-vfs")  # a name of its own, as tests share one Placement
+    host.root = rig.placement.make_root(host.name)
+    files.conf.set_override("host", host.name)
+    files.set(resource_provider_name=host.name, report_interval=0.2)
     agent = Agent(files.conf, rig)
     agent.start()
     try:
