@@ -23,7 +23,6 @@ MAX_ENDED = 4096
 @dataclass(frozen=True, slots=True)
 class _LedgerFile:
     ledger: Ledger | None = None
-    nova_attaches_unmanaged: bool = False
     accepted_name: str = ""
 
 
@@ -53,11 +52,6 @@ class HostMemory:
         return self._kept.ledger
 
     @property
-    def nova_attaches_unmanaged(self) -> bool:
-        """As a conductor last said."""
-        return self._kept.nova_attaches_unmanaged
-
-    @property
     def accepted_name(self) -> str:
         """The host's name in the last accepted report. It tells a renamed host from a clone after a restore."""
         return self._kept.accepted_name
@@ -71,7 +65,7 @@ class HostMemory:
     def remember(self, host: str, reply: Reply) -> None:
         """Keep what an accepted reply brings. If it cannot be written, it is still kept until the agent stops."""
         ledger = _following(self.ledger, reply.ledger) if reply.ledger else self.ledger
-        kept = _LedgerFile(ledger, reply.nova_attaches_unmanaged, host)
+        kept = _LedgerFile(ledger, host)
         if kept == self._kept and not self.problem:
             return
         self._kept, self.problem = kept, None

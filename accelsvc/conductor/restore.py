@@ -31,7 +31,8 @@ def take_back(conn: sa.Connection, host: ReportState, ledger: Ledger) -> None:
     _end(conn, [binding for device in stored.values() for binding in device.bindings if binding.uuid in ended])
 
     restored = [(_restore_device(conn, host, copy, stored.get(copy.uuid)), copy) for copy in ledger.devices]
-    known = ledgers.bindings_by_uuid(conn, [binding.uuid for binding in ledger.bindings])
+    ours = {binding.uuid for binding in ledger.bindings}
+    known = ledgers.bindings_by_uuid(conn, ours)
     entries = [(device, entry) for device, copy in restored for entry in copy.bindings]
     # Those that the backup has go first: an ARQ that has been bound again must have left its earlier binding.
     for device, entry in entries:
@@ -39,7 +40,7 @@ def take_back(conn: sa.Connection, host: ReportState, ledger: Ledger) -> None:
             _catch_up(conn, device, found, entry.binding)
     for device, entry in entries:
         if entry.binding.uuid not in known:
-            _restore_binding(conn, device, entry, ledger)
+            _restore_binding(conn, device, entry, ledger, ours)
 
 
 def _end(conn: sa.Connection, ended: list[Binding]) -> None:
@@ -92,8 +93,11 @@ def _catch_up(conn: sa.Connection, device: StoredDevice, stored: Binding, copy: 
             apply(BindingEvent.CLEANED)
 
 
-def _restore_binding(conn: sa.Connection, device: StoredDevice, entry: LedgerBinding, ledger: Ledger) -> None:
-    holding, ours = bindings.of_device(conn, device.id), {binding.uuid for binding in ledger.bindings}
+def _restore_binding(
+    conn: sa.Connection, device: StoredDevice, entry: LedgerBinding, ledger: Ledger, ours: set[str]
+) -> None:
+    """`ours` has the UUIDs of all the ledger's bindings."""
+    holding = bindings.of_device(conn, device.id)
     binding = structs.replace(
         entry.binding,
         id=None,

@@ -65,15 +65,16 @@ def _identity(device: Device) -> Row:
 
 
 def _device(device: Device, rule: Rule, driver: Driver) -> Row:
+    free = room(device)
     return _identity(device) | {
         "rule": rule.number,
-        "offers": [_offer(device, offer, driver) for offer in device.offers],
+        "offers": [_offer(device, offer, free[offer.key], driver) for offer in device.offers],
         "places": msgspec.to_builtins(device.places),
         "occupants": msgspec.to_builtins(device.occupants),
     }
 
 
-def _offer(device: Device, offer: Offer, driver: Driver) -> Row:
+def _offer(device: Device, offer: Offer, free: int, driver: Driver) -> Row:
     return {
         "resource_class": offer.resource_class,
         "handle_type": offer.handle_type,
@@ -81,7 +82,7 @@ def _offer(device: Device, offer: Offer, driver: Driver) -> Row:
         "pool": msgspec.to_builtins(offer.pool),
         "total": offer.total,
         "in_use": sum(occupant.offer == offer.key for occupant in device.occupants),
-        "room": room(device)[offer.key],
+        "room": free,
         "traits": [*offer.traits, *offer.extra_traits],
         "blocked": offer.blocked,
     }

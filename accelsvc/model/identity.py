@@ -43,10 +43,12 @@ def match(stored: Sequence[Device], reported: Sequence[Device]) -> dict[int, Mat
                 candidates[key].append(index)
         taken = set()
         for position, device in enumerate(reported):
+            if position in matches:
+                continue
             fitting = (index for key in keys(device) for index in candidates[key] if index not in taken)
             believable = (index for index in fitting if _is_believable(stored[index], device, evidence))
             found = next((i for i in believable if not _may_be_one_board(stored[i], device, stored, reported)), None)
-            if position not in matches and found is not None:
+            if found is not None:
                 matches[position] = Match(found, evidence)
                 taken.add(found)
         unmatched = [index for index in unmatched if index not in taken]

@@ -5,9 +5,13 @@ import os
 
 from accelsvc.drivers.base import OPEN, NotClean
 from accelsvc.drivers.kernel.sysfs import Function, MdevType, Sysfs
-from accelsvc.drivers.nvidia.vgpu_types import VgpuType
+from accelsvc.drivers.nvidia.vgpu_types import VENDOR_ID, VgpuType
 
 NO_TYPE = "nvidia-0"
+
+
+def is_nvidia_gpu(card: Function) -> bool:
+    return card.vendor_id == VENDOR_ID and card.is_accelerator
 
 
 def is_vgpu(vf: Function) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from accelsvc.drivers.base import Candidate, Driver, Host, Misconfigured
 from accelsvc.drivers.kernel.sysfs import Function, Sysfs
 from accelsvc.drivers.nvidia import vfs as nvidia_vfs
-from accelsvc.drivers.nvidia import vgpu_types
 from accelsvc.drivers.pci.storage import Storage
 from accelsvc.drivers.shared import cards, passthrough
 from accelsvc.model import names
@@ -120,7 +119,7 @@ def _chosen_by_vfs_key(card: Function, matched: set[str], rule: Rule) -> set[str
 
 def _could_mean_vfs(sysfs: Sysfs, rule: Rule, card: Function) -> bool:
     """Whether a rule that matches a card would match its VFs too, if they were enabled."""
-    if not card.possible_vfs or (card.vendor_id == vgpu_types.VENDOR_ID and card.is_accelerator):
+    if not card.possible_vfs or nvidia_vfs.is_nvidia_gpu(card):
         return False  # an NVIDIA GPU's VFs serve only vGPUs
     if rule.match.product_id and card.attribute("sriov_vf_device").zfill(4) not in rule.match.product_id:
         return False

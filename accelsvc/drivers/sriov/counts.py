@@ -5,7 +5,6 @@ from pathlib import Path
 
 from accelsvc.drivers.base import NotClean
 from accelsvc.drivers.kernel.sysfs import Function, Sysfs
-from accelsvc.drivers.nvidia import VENDOR_ID
 from accelsvc.drivers.nvidia import vfs as vgpu_vfs
 from accelsvc.drivers.shared.card_notes import CardNotes
 from accelsvc.drivers.shared.host_use import HostUse
@@ -16,7 +15,7 @@ _NVIDIA_TOOL = threading.Lock()  # it rebinds through a stub driver that all car
 
 def has(card: Function, count: int) -> bool:
     """NVIDIA's tool enables all of a card's VFs, so there any figure that they reach will do."""
-    return len(card.vfs) >= count if count and _is_nvidia_gpu(card) else len(card.vfs) == count
+    return len(card.vfs) >= count if count and vgpu_vfs.is_nvidia_gpu(card) else len(card.vfs) == count
 
 
 def change(root: Path, notes: CardNotes, address: str, old: int, new: int) -> None:
@@ -38,7 +37,7 @@ def change(root: Path, notes: CardNotes, address: str, old: int, new: int) -> No
 
 
 def _obstacle(sysfs: Sysfs, notes: CardNotes, card: Function) -> str | None:
-    if _is_nvidia_gpu(card) and card.driver != "nvidia":
+    if vgpu_vfs.is_nvidia_gpu(card) and card.driver != "nvidia":
         return f"its driver is {card.driver or 'not loaded'}, and its VFs need NVIDIA's vGPU host driver"
     if not card.vfs and (card.is_on_vfio or not card.driver):
         return f"it is on {card.driver or 'no driver'}, and only its own driver can enable its VFs"
@@ -76,7 +75,7 @@ def write(sysfs: Sysfs, card: Function, count: int) -> str:
     from accelsvc.drivers import privileged
     from accelsvc.drivers.sriov.privileged import sriov_manage, write_count
 
-    if _is_nvidia_gpu(card):
+    if vgpu_vfs.is_nvidia_gpu(card):
         with _NVIDIA_TOOL:
             return privileged.run(sriov_manage, card.address, bool(count))
     try:
@@ -84,7 +83,3 @@ def write(sysfs: Sysfs, card: Function, count: int) -> str:
     except OSError as error:
         return f"{error.strerror}; the kernel's log may say more"
     return ""
-
-
-def _is_nvidia_gpu(card: Function) -> bool:
-    return card.vendor_id == VENDOR_ID and card.is_accelerator
